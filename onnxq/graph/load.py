@@ -15,6 +15,7 @@ from onnxq.errors import Error
 from onnxq.files import PathLike
 from onnxq.graph.from_proto import copy_without, from_proto
 from onnxq.graph.ir import Model
+from onnxq.graph.wire import IN_PLACE, parse_without_weights
 from onnxq.numerics.arrays import Array
 
 ModelSource = PathLike | onnx.ModelProto
@@ -39,8 +40,13 @@ def load(source: ModelSource, label: str = "the model") -> Model:
     if not isinstance(source, str | os.PathLike):
         raise Error(f"{label}: got {type(source).__name__}, expected a path or an onnx.ModelProto")
     path = Path(source)
-    sidecars = _Sidecars(path, str(path))
-    model = from_proto(_parse(path), sidecars.read, str(path))
+    (proto, own), sidecars = _parse(path), _Sidecars(path, str(path))
+
+    def read(stored: onnx.TensorProto) -> Array:
+        # A copy, as the model's own file may be replaced while its weights are still in use.
+        return _values(stored, own).copy() if _entries(stored).get("location") == IN_PLACE else sidecars.read(stored)
+
+    model = from_proto(proto, read, str(path))
     model.files = [path, *sidecars.mapped]
     model.mapped = [content for content in sidecars.mapped.values() if isinstance(content, mmap.mmap)]
     return model
@@ -52,7 +58,7 @@ def release_sidecars(model: Model) -> None:
         content.madvise(mmap.MADV_DONTNEED)
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def _parse(path: Path) -> tuple[onnx.ModelProto, mmap.mmap | bytes]:
     try:
         with path.open("rb") as file:
             head = file.read(32)
@@ -62,7 +68,7 @@ def _parse(path: Path) -> onnx.ModelProto:
                 raise Error(f"{path}: got {found}, expected an ONNX model. {fix}")
         if path.stat().st_size > PROTOBUF_LIMIT:
             raise Error(f"{path}: got over 2 GB, expected at most that in one ONNX file. Export it with external data")
-        proto = onnx.ModelProto.FromString(memoryview(content))  # type: ignore[arg-type]
+        proto = parse_without_weights(memoryview(content))
     except OSError as cause:
         raise Error(f"{path}: {cause.strerror}; expected an ONNX model file") from cause
     except DecodeError:
@@ -70,7 +76,29 @@ def _parse(path: Path) -> onnx.ModelProto:
     if not proto.graph.output or not proto.opset_import:
         found = "a truncated or damaged file, or another format" if head else "an empty file"
         raise Error(f"{path}: got {found}, expected an ONNX model. Export or download it again")
-    return proto
+    return proto, content
+
+
+def _entries(stored: onnx.TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in stored.external_data}
+
+
+def _span(stored: onnx.TensorProto) -> tuple[int, int, bool]:
+    """Where its bytes start and end, and whether they are numpy's: ONNX packs some types several to a byte."""
+    entries = _entries(stored)
+    plain_length = math.prod(stored.dims) * helper.tensor_dtype_to_np_dtype(stored.data_type).itemsize
+    start, length = int(entries.get("offset", 0)), int(entries.get("length", plain_length))
+    return start, start + length, length == plain_length
+
+
+def _values(stored: onnx.TensorProto, content: mmap.mmap | bytes) -> Array:
+    start, end, is_plain = _span(stored)
+    if is_plain:
+        dtype = helper.tensor_dtype_to_np_dtype(stored.data_type)
+        return np.frombuffer(content, dtype, math.prod(stored.dims), start).reshape(tuple(stored.dims))
+    packed = copy_without(stored, "data_location", "external_data")
+    packed.raw_data = content[start:end]
+    return numpy_helper.to_array(packed)
 
 
 class _Sidecars:
@@ -82,8 +110,7 @@ class _Sidecars:
         self.mapped: dict[Path, mmap.mmap | bytes] = {}
 
     def read(self, stored: onnx.TensorProto) -> Array:
-        entries = {entry.key: entry.value for entry in stored.external_data}
-        path = self._locate(entries.get("location", ""))
+        path = self._locate(_entries(stored).get("location", ""))
         if path not in self.mapped:
             try:
                 with path.open("rb") as file:
@@ -93,20 +120,11 @@ class _Sidecars:
                 raise Error(
                     f"{self._label}: its weights are in the sidecar {path}: {cause.strerror}. Put it beside the model"
                 ) from cause
-        content = self.mapped[path]
-        dtype = helper.tensor_dtype_to_np_dtype(stored.data_type)
-        start, plain_length = int(entries.get("offset", 0)), math.prod(stored.dims) * dtype.itemsize
-        length = int(entries.get("length", plain_length))
-        if start + length > len(content):
-            raise Error(
-                f"{path} is truncated: got {len(content)} bytes, expected {start + length} or more. Copy it again"
-            )
-        if length == plain_length:
-            values = np.frombuffer(content, dtype, math.prod(stored.dims), start).reshape(tuple(stored.dims))
-            return values if values.flags.aligned else values.copy()
-        packed = copy_without(stored, "data_location", "external_data")
-        packed.raw_data = content[start : start + length]
-        return numpy_helper.to_array(packed)
+        content, end = self.mapped[path], _span(stored)[1]
+        if end > len(content):
+            raise Error(f"{path} is truncated: got {len(content)} bytes, expected {end} or more. Copy it again")
+        values = _values(stored, content)
+        return values if values.flags.aligned else values.copy()
 
     def _locate(self, location: str) -> Path:
         if self._model_path is None:
