@@ -100,19 +100,18 @@ class Histogram:
             self.merge(_histogram_of(values))
             return
         stride = next((prime for prime in _STRIDES if values.size % prime), _STRIDES[-1])
-        some = np.abs(values[::stride])
-        rank = some.size - some.size // _TAIL_SHARE
-        edge = np.partition(some, rank)[rank].view(np.uint32) >> _SHIFT << _SHIFT
-        limit = np.uint32(max(edge, 1)).view(np.float32)
+        rest = _histogram_of(np.ascontiguousarray(values[::stride]))
+        # The tail starts at the bin above which these hold their share. With mostly zeros, it is all the others.
+        from_top = int(np.searchsorted(np.cumsum(rest.counts[::-1]), rest.total // _TAIL_SHARE))
+        kept = max(len(rest.counts) - 1 - from_top, 0)
+        limit = np.uint32((rest.first_bin + kept) << _SHIFT if kept else 1).view(np.float32)
         in_tail = values >= limit
         if low <= -limit:
             in_tail |= values <= -limit
-        tail, rest = _histogram_of(values.compress(in_tail)), _histogram_of(some.compress(some < limit))
-        rest.low, rest.high = low, tail.high if tail.high > 0 else float(values.max(where=values < np.inf, initial=low))
-        rest.zeros *= stride
-        rest.counts *= stride
+        tail = _histogram_of(values.compress(in_tail))
+        high = tail.high if tail.high > 0 else float(values.max(where=values < np.inf, initial=low))
         self.merge(tail)
-        self.merge(rest)
+        self.merge(Histogram(low, high, rest.zeros * stride, rest.first_bin, rest.counts[:kept] * stride))
 
 
 def _histogram_of(values: Array) -> Histogram:
@@ -121,19 +120,19 @@ def _histogram_of(values: Array) -> Histogram:
     low, high = float(values.min()), float(values.max())
     if not math.isfinite(high - low):
         return _histogram_of(values[np.isfinite(values)])
-    bits = values.view(np.uint32) & np.uint32(0x7FFFFFFF)
-    least = int(bits.min())
-    if not least:
-        bits = bits.compress(bits != 0)
-        if not bits.size:
-            return Histogram(low, high, values.size)
-        least = int(bits.min())
-    first = max(least >> _SHIFT, (int(np.float32(max(-low, high)).view(np.uint32)) >> _SHIFT) + 1 - _SPAN)
+    if not (low or high):
+        return Histogram(low, high, values.size)
+    bits = values.view(np.int32) & np.int32(0x7FFFFFFF)
+    floor = max((int(np.float32(max(-low, high)).view(np.int32)) >> _SHIFT) + 1 - _SPAN, 0)
+    first = max(int(bits.min()) >> _SHIFT, floor)
+    zeros = int(np.count_nonzero(bits == 0)) if first == floor else 0
     bits >>= _SHIFT
-    if first > least >> _SHIFT:
-        np.maximum(bits, np.uint32(first), out=bits)
-    bits -= np.uint32(first)
-    return Histogram(low, high, values.size - bits.size, first, np.bincount(bits))
+    bits -= first
+    # Counting the zeros in the first bin and taking them out again is quicker than leaving them out.
+    counts = np.bincount(bits.clip(0, _SPAN, out=bits) if first == floor else bits)
+    counts[0] -= zeros
+    empty = int((counts != 0).argmax())
+    return Histogram(low, high, zeros, first + empty, counts[empty:])
 
 
 @dataclass
