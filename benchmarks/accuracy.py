@@ -57,7 +57,8 @@ def methods(lab: Lab) -> Iterator[Row]:
 def techniques(lab: Lab) -> Iterator[Row]:
     """SQNR in dB, with each technique on top of those kept before it. Brackets mark one that onnxq dropped."""
     for name in lab.models():
-        tried, default = lab.once(("techniques", name), partial(_candidates, lab, name)), lab.quantize(name, FP32)
+        tried = lab.once(("techniques", name, lab.every), partial(_candidates, lab, name))
+        default = lab.quantize(name, FP32)
         kept = {trial["technique"] for trial in default.summary["trials"] if trial["kept"]}
         cells = {x: f"{tried[x]:.1f}" if x in kept else f"({tried[x]:.1f})" for x in _TECHNIQUES if x in tried}
         textbook = lab.score(name, lab.quantize(name, f"--method percentile {FP32}"))

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +113,8 @@ class Lab:
         return self.once(("score", run.output.stem, fused, every), compute) if run.finished else None
 
     def builds(self, model: Path) -> bool:
+        if find_spec("tensorrt_rtx") is None:
+            raise SystemExit("this table says whether TensorRT builds each model. Install onnxq's extra `tensorrt`")
         command = [sys.executable, "-m", "onnxq", "check", str(model), "--build"]
         key = ("build", model.stem)
         return self.once(key, lambda: subprocess.run(command, capture_output=True, check=False).returncode == 0)

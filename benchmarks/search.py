@@ -1,6 +1,5 @@
 """Finding the layers that hurt, and meeting a budget."""
 
-import json
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -28,7 +27,7 @@ def sensitivity(lab: Lab) -> Iterator[Row]:
             lab.run((name, key), lambda output, words=words: [*words, output.with_suffix(".json")])
             for key, words in (("sensitivity", ranking), ("whole models", whole))
         )
-        expected = json.loads(plain.output.with_suffix(".json").read_text())
+        expected = plain.summary
         gap = max(abs(layer["sqnr_db"] - expected[layer["name"]]) for layer in own.summary["layers"])
         yield {
             "model": name,

@@ -7,6 +7,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 F32 = np.float32
+ZERO, STEP = np.int8(0), F32(0.1)
+ODD_NAMES = ["<script>alert(1)</script>", "=1+1", '[red]a: b, "c"', "输入\x1b[2J"]
 
 
 class Net:
@@ -150,3 +152,41 @@ def detector(ruined=False):
     boxes = net.op("Mul", net.op("Sigmoid", net.conv(features, 16, 16)), 640.0, out="boxes")
     scores = net.op("Mul", net.op("Sigmoid", net.conv(features, 16, 16)), float(not ruined), out="scores")
     return net.model(net.op("Reshape", net.op("Concat", boxes, scores, axis=1), [0, 32, 64], out="y"))
+
+
+def oddly_named():
+    net = Net()
+    x = net.input(["N", 32], ODD_NAMES[0])
+    for name, output in zip(ODD_NAMES, [*ODD_NAMES[1:], "<b>y</b>"], strict=True):
+        x = net.dense(x, name=f"{name}!", out=output)
+    return net.model(x)
+
+
+def branch(net, x, name):
+    body = net.body()
+    return body.graph(body.dense(body.op("Relu", x), name=name))
+
+
+def with_control_flow(kind):
+    net = Net()
+    x = net.input(["N", 4, 32])
+    if kind == "If":
+        condition = net.op("Greater", net.op("ReduceSum", x, keepdims=0), 0.0)
+        return net.model(net.op("If", condition, then_branch=branch(net, x, "a"), else_branch=branch(net, x, "b")))
+    body = net.body()
+    if kind == "Scan":
+        state, row = body.input(["N", 32], "state"), body.input(["N", 32], "row")
+        state = body.op("Tanh", body.op("Add", body.dense(state, name="a"), body.dense(row, name="b")))
+        first = net.op("ReduceMean", x, axes=[1], keepdims=0)
+        return net.model(net.op("Scan", first, x, body=body.graph(state), num_scan_inputs=1, scan_input_axes=[1]))
+    step, going, state = body.input([], "step", np.int64), body.input([], "going", bool), body.input(None, "state")
+    branches = {"then_branch": branch(body, state, "a"), "else_branch": branch(body, state, "b")}
+    state = body.op("If", body.op("Less", step, 1), **branches)
+    graph = body.graph(value(body.op("Identity", going), [], bool), state)
+    return net.model(value(net.op("Loop", 3, True, x, body=graph), ["N", 4, 32]))
+
+
+def pair(net, x, scale=STEP, zero=ZERO, later_scale=None, name="dq", **attrs):
+    zeros = [] if zero is None else [zero]
+    levels = net.op("QuantizeLinear", x, scale, *zeros, name=f"{name}_q", **attrs)
+    return net.op("DequantizeLinear", levels, scale if later_scale is None else later_scale, *zeros, name=name, **attrs)

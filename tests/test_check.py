@@ -6,15 +6,7 @@ import pytest
 
 import onnxq
 from tests.helpers import PLAIN, cli, quantize
-from tests.nets import F32, Net, cnn, normal
-
-ZERO, STEP = np.int8(0), F32(0.1)
-
-
-def pair(net, x, scale=STEP, zero=ZERO, later_scale=None, name="dq", **attrs):
-    zeros = [] if zero is None else [zero]
-    levels = net.op("QuantizeLinear", x, scale, *zeros, name=f"{name}_q", **attrs)
-    return net.op("DequantizeLinear", levels, scale if later_scale is None else later_scale, *zeros, name=name, **attrs)
+from tests.nets import F32, STEP, ZERO, Net, cnn, normal, pair
 
 
 def layer(data=(), weight=(), bias=None, opset=19, tail=lambda net, x: x):

@@ -13,8 +13,7 @@ import pytest
 import onnxq
 from onnxq.cli import main
 from tests.helpers import cli, error_db, quantize
-from tests.nets import cnn, fragile_chain, mlp, normal
-from tests.test_formats import oddly_named
+from tests.nets import cnn, fragile_chain, mlp, normal, oddly_named
 
 
 def contents(folder):

@@ -11,19 +11,10 @@ from onnxruntime.quantization.CalTableFlatBuffers.TrtTable import TrtTable
 
 import onnxq
 from tests.helpers import PLAIN, cli, error_db, float_layers, inner_values, quantize, scales
-from tests.nets import Net, cnn, normal, sentences, transformer
+from tests.nets import cnn, normal, oddly_named, sentences, transformer
 
 IMAGES = normal(32, 3, 8, 8)
-ODD_NAMES = ["<script>alert(1)</script>", "=1+1", '[red]a: b, "c"', "输入\x1b[2J"]
 FIXTURES = Path(__file__).parent / "fixtures"
-
-
-def oddly_named():
-    net = Net()
-    x = net.input(["N", 32], ODD_NAMES[0])
-    for name, output in zip(ODD_NAMES, [*ODD_NAMES[1:], "<b>y</b>"], strict=True):
-        x = net.dense(x, name=f"{name}!", out=output)
-    return net.model(x)
 
 
 def test_exports_keep_names_and_scales(tmp_path):

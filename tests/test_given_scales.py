@@ -23,8 +23,7 @@ from tests.helpers import (
     scales,
     with_constants,
 )
-from tests.nets import F32, Net, cnn, mlp, normal, sentences, transformer
-from tests.test_check import pair
+from tests.nets import F32, Net, cnn, mlp, normal, pair, sentences, transformer
 
 IMAGES, UNSEEN = normal(32, 3, 8, 8), normal(16, 3, 8, 8, seed=2)
 DQ = "DequantizeLinear"

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import onnxq
 from tests.helpers import PLAIN, all_nodes, constants, error_db, float_layers, makers, ops, quantize, rows, run, sqnr
-from tests.nets import F32, Net, detector, mlp, normal, sentences, transformer, value
+from tests.nets import F32, Net, detector, mlp, normal, sentences, transformer, value, with_control_flow
 
 DATA, UNSEEN = normal(96, 32), 0.7 * normal(16, 32, seed=9)
 DQ = "DequantizeLinear"
@@ -148,30 +148,6 @@ def test_a_tensor_with_no_range_stays_float(kind, options):
     result = quantize(net.model(net.dense(x), net.dense(odd, name="odd")), DATA, **options)
     assert kind in float_layers(result)["odd"]
     assert result.summary.comparison.sqnr_db > 30
-
-
-def branch(net, x, name):
-    body = net.body()
-    return body.graph(body.dense(body.op("Relu", x), name=name))
-
-
-def with_control_flow(kind):
-    net = Net()
-    x = net.input(["N", 4, 32])
-    if kind == "If":
-        condition = net.op("Greater", net.op("ReduceSum", x, keepdims=0), 0.0)
-        return net.model(net.op("If", condition, then_branch=branch(net, x, "a"), else_branch=branch(net, x, "b")))
-    body = net.body()
-    if kind == "Scan":
-        state, row = body.input(["N", 32], "state"), body.input(["N", 32], "row")
-        state = body.op("Tanh", body.op("Add", body.dense(state, name="a"), body.dense(row, name="b")))
-        first = net.op("ReduceMean", x, axes=[1], keepdims=0)
-        return net.model(net.op("Scan", first, x, body=body.graph(state), num_scan_inputs=1, scan_input_axes=[1]))
-    step, going, state = body.input([], "step", np.int64), body.input([], "going", bool), body.input(None, "state")
-    branches = {"then_branch": branch(body, state, "a"), "else_branch": branch(body, state, "b")}
-    state = body.op("If", body.op("Less", step, 1), **branches)
-    graph = body.graph(value(body.op("Identity", going), [], bool), state)
-    return net.model(value(net.op("Loop", 3, True, x, body=graph), ["N", 4, 32]))
 
 
 @every_way

@@ -7,8 +7,7 @@ import onnx
 import pytest
 
 from tests.helpers import cli
-from tests.nets import fragile_chain, mlp, normal
-from tests.test_formats import ODD_NAMES, oddly_named
+from tests.nets import ODD_NAMES, fragile_chain, mlp, normal, oddly_named
 
 
 @pytest.fixture(scope="module")

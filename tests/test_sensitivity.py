@@ -9,8 +9,7 @@ import pytest
 
 import onnxq
 from tests.helpers import PLAIN, cli, error_db, float_layers, quantize, run
-from tests.nets import cnn, fragile_chain, mlp, normal, sentences, transformer
-from tests.test_graphs import with_control_flow
+from tests.nets import Net, cnn, fragile_chain, mlp, normal, sentences, transformer, with_control_flow
 
 DATA, UNSEEN = normal(128, 32), normal(64, 32, seed=2)
 MAX = onnxq.Recipe(**PLAIN)
@@ -95,3 +94,18 @@ def test_the_weights_part_counts_the_bias_that_offsets_it():
     recipe = onnxq.Recipe(method="max", refine="fast", weight_bits=5)
     (layer,) = onnxq.sensitivity(mlp(1), normal(256, 32) + 20, recipe).layers
     assert layer.weight_sqnr_db == pytest.approx(layer.own_sqnr_db, abs=3)
+
+
+def test_padding_does_not_count_in_the_own_error_of_attention():
+    net = Net()
+    x, _ = net.input(["N", 6, 32]), net.input(["N", 6], "mask")
+    heads = net.op("Reshape", x, [0, 0, 2, 16])
+    queries, keys = (net.op("Transpose", heads, perm=order) for order in ([0, 2, 1, 3], [0, 2, 3, 1]))
+    model = net.model(net.op("Relu", net.op("MatMul", queries, keys, name="scores")))
+    mask = np.tile(np.float32([1, 1, 1, 1, 0, 0]), (16, 1))
+    data, recipe = {"x": normal(16, 6, 32), "mask": mask}, onnxq.Recipe(include=["scores"], **PLAIN)
+    unseen = data | {"x": data["x"] * (50 - 49 * mask[..., None])}  # the padding is clipped, and nothing else
+    masked, whole = (
+        onnxq.sensitivity(model, data, recipe, eval_data=unseen, output_mask=name).layers[0] for name in ("mask", None)
+    )
+    assert whole.own_sqnr_db < 3 < 30 < masked.own_sqnr_db

@@ -22,8 +22,7 @@ from tests.helpers import (
     session,
     sqnr,
 )
-from tests.nets import F32, Net, cnn, mlp, normal, sentences, transformer
-from tests.test_graphs import with_control_flow
+from tests.nets import F32, Net, cnn, mlp, normal, sentences, transformer, with_control_flow
 
 IMAGES, UNSEEN = normal(32, 3, 8, 8), normal(16, 3, 8, 8, seed=2)
 

@@ -8,7 +8,7 @@ import onnx
 
 from onnxq.analysis.comparison import Comparison, LayerError
 from onnxq.analysis.judge import Reference
-from onnxq.analysis.tally import Judging, Tally, unmasked
+from onnxq.analysis.tally import Judging, Tally, at_real_tokens
 from onnxq.data.batch import Batch
 from onnxq.errors import Error, quoted
 from onnxq.formats.metadata import Change, changed_tensors, read_metadata
@@ -17,7 +17,6 @@ from onnxq.graph.layers import INTEGER_LAYERS, LAYER_OPS, QUANTIZER_OPS
 from onnxq.graph.linear import bias_add
 from onnxq.graph.quantizers import count_int8_layers
 from onnxq.graph.taps import can_tap
-from onnxq.numerics.arrays import Array
 from onnxq.numerics.metrics import Difference
 from onnxq.passes.probe import Probe
 from onnxq.runtime.session import Runtime
@@ -47,7 +46,7 @@ def compare_models(
         for node, name in watched.items():
             if want[node].shape == got[node].shape:
                 values = changes[name].undo(got[node]) if name in changes else got[node]
-                differences[node].add(_at_real_tokens(want[node], mask), _at_real_tokens(values, mask))
+                differences[node].add(at_real_tokens(want[node], mask), at_real_tokens(values, mask))
     errors = [LayerError(x.name, x.op, d.sqnr_db, d.cosine, d.largest) for x, d in differences.items() if d.count]
     int8, weighted = count_int8_layers(quantized)
     return replace(tally.result(), layers=errors, int8_layers=int8, weighted_layers=weighted)
@@ -59,15 +58,6 @@ def require_same_inputs(fp32: Model, quantized: Model) -> None:
         raise Error(
             f"{quantized.label}: got the inputs {quoted(got)}, expected those of {fp32.label}: {quoted(wanted)}"
         )
-
-
-def _at_real_tokens(values: Array, mask: Array | None) -> Array:
-    """Inside attention the heads come before the tokens, and the scores have the tokens twice."""
-    if mask is None or values.ndim != 4 or (len(values), values.shape[2]) != mask.shape:
-        return unmasked(values, mask)
-    real = mask != 0
-    keys = real[:, None, None, :] if values.shape[3] == real.shape[1] else True
-    return values[np.broadcast_to(real[:, None, :, None] & keys, values.shape)]
 
 
 def _paired_outputs(fp32: Model, quantized: Model) -> dict[str, str]:

@@ -5,7 +5,7 @@ from itertools import islice
 
 from onnxq.analysis.calibrated import Calibrated
 from onnxq.analysis.judge import Judge
-from onnxq.analysis.tally import unmasked
+from onnxq.analysis.tally import at_real_tokens
 from onnxq.analysis.units import Unit
 from onnxq.graph.ir import FLOAT32, Constant, Graph, Model, Node, Variable
 from onnxq.graph.layers import Layer, as_layer
@@ -36,7 +36,7 @@ def own_errors(calibrated: Calibrated, units: Sequence[Unit], judge: Judge) -> l
                     sessions[layer.node] = Session(_alone(model, layer.node), judge.runtime, optimized=False)
                 exact, *others = _outputs(calibrated, layer, values, sessions[layer.node])
                 for difference, got in zip(differences, others, strict=True):
-                    difference.add(unmasked(exact, mask), unmasked(got, mask))
+                    difference.add(at_real_tokens(exact, mask), at_real_tokens(got, mask))
     figures = [[one.sqnr_db if one.count else None for one in differences] for differences in sums]
     weighted = [any(layer.weighted for layer in unit.layers) for unit in units]
     return [(both, weight if has else None, data) for (both, weight, data), has in zip(figures, weighted, strict=True)]

@@ -47,6 +47,15 @@ def unmasked(values: Array, mask: Array | None) -> Array:
     return values[mask != 0] if mask is not None and values.shape[: mask.ndim] == mask.shape else values
 
 
+def at_real_tokens(values: Array, mask: Array | None) -> Array:
+    """For a layer's output. Inside attention the heads come before the tokens, and the scores have the tokens twice."""
+    if mask is None or values.ndim != 4 or (len(values), values.shape[2]) != mask.shape:
+        return unmasked(values, mask)
+    real = mask != 0
+    keys = real[:, None, None, :] if values.shape[3] == real.shape[1] else True
+    return values[np.broadcast_to(real[:, None, :, None] & keys, values.shape)]
+
+
 @dataclass
 class _Sums:
     difference: Difference = field(default_factory=Difference)
