@@ -1,6 +1,6 @@
 """Scales for every activation of the source model, also for those that get no quantizer."""
 
-from collections.abc import Iterable
+from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 
@@ -23,7 +23,7 @@ def with_every_activation(bench: Bench, table: Table, given: Table | None, stats
     listed = {row.name for row in table.rows if row.kind == "activation"}
     carried = [row for row in (given.rows if given else ()) if row.kind == "activation" and row.name not in listed]
     listed |= {row.name for row in carried}
-    wanted = [name for name in _source_activations(bench)[1] if name not in listed]
+    source, wanted = _source_activations(bench, listed)
     histograms: dict[str, Histogram] = {}
     if wanted and bench.recipe.method != "global":
         if stats is not None and stats._statistics.histograms.keys() >= set(wanted):
@@ -31,22 +31,23 @@ def with_every_activation(bench: Bench, table: Table, given: Table | None, stats
         elif bench.samples is None:
             raise Error("--all-tensors needs samples. Give --data, or statistics from `onnxq calibrate --all-tensors`")
         else:
-            histograms = source_histograms(bench, listed)
+            histograms = _histograms(bench, source, wanted)
     reached = [name for name in wanted if not histograms or histograms[name].total]
     scales = {name: group_scale([name], histograms, Settings(), bench.recipe) for name in reached}
     rows = [TableRow.of(name, "activation", scale) for name, scale in scales.items()]
     return replace(table, rows=[*table.rows, *(replace(row, consumers=[]) for row in carried), *rows])
 
 
-def _source_activations(bench: Bench) -> tuple[Model, dict[str, list[str]]]:
+def source_histograms(bench: Bench, known: Container[str]) -> dict[str, Histogram]:
+    return _histograms(bench, *_source_activations(bench, known))
+
+
+def _source_activations(bench: Bench, known: Container[str]) -> tuple[Model, list[str]]:
     """The source's own tensors, of which preparation folds some away."""
     source = inline_local_functions(runnable(bench.source).copy())
     infer_shapes(source)
-    return source, every_activation(source)
+    return source, [name for name in every_activation(source) if name not in known]
 
 
-def source_histograms(bench: Bench, known: Iterable[str]) -> dict[str, Histogram]:
-    source, watched = _source_activations(bench)
-    for name in known:
-        watched.pop(name, None)
-    return bench.gather(partial(collect, source, watched, False)).histograms if watched else {}
+def _histograms(bench: Bench, source: Model, names: list[str]) -> dict[str, Histogram]:
+    return bench.gather(partial(collect, source, dict.fromkeys(names, ()), False)).histograms if names else {}

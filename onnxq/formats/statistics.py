@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from onnxq.data.samples import Reading
 from onnxq.errors import Error, one_line
 from onnxq.files import PathLike, require_writable, write_together
 from onnxq.graph.ir import Constant, Model
@@ -121,7 +122,7 @@ def read_stats(source: PathLike | Stats) -> Stats:
 
 
 def merge_stats(sources: Sequence[PathLike | Stats]) -> Stats:
-    total, shapes = Statistics(), {}  # type: ignore[var-annotated]
+    total, seen = Statistics(), Reading()
     parts: list[tuple[Part, str]] = []
     every = [(read_stats(x), f"statistics {i}" if isinstance(x, Stats) else str(x)) for i, x in enumerate(sources)]
     if not every:
@@ -141,10 +142,9 @@ def merge_stats(sources: Sequence[PathLike | Stats]) -> Stats:
                 )
             parts.append((part, label))
         total.merge(stats._statistics)
-        for name, (least, most) in stats._shapes.items():
-            known = shapes.get(name, (least, most))
-            shapes[name] = list(map(min, known[0], least)), list(map(max, known[1], most))
-    return Stats(first._model, [part for part, _ in parts], total, shapes, [x for one, _ in every for x in one._read])
+        seen.merge(Reading(shapes=stats._shapes))
+    read = [path for one, _ in every for path in one._read]
+    return Stats(first._model, [part for part, _ in parts], total, seen.shapes, read)
 
 
 def fingerprint(source: Model) -> str:

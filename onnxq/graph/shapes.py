@@ -11,14 +11,17 @@ from onnxq.graph.ir import Model, Shape, Variable
 from onnxq.graph.to_proto import skeleton
 
 
-def infer_shapes(model: Model) -> None:
-    proto, _ = skeleton(model, as_declared=False)
+def inferred_graph(proto: onnx.ModelProto, data_prop: bool = False) -> onnx.GraphProto:
+    """Empty where onnx gives up on the model."""
     try:
-        inferred = shape_inference.infer_shapes(proto, data_prop=True)
+        return shape_inference.infer_shapes(proto, data_prop=data_prop).graph
     except (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError):
-        return
+        return onnx.GraphProto()
+
+
+def infer_shapes(model: Model) -> None:
     tensors = model.tensors()
-    for info in _value_infos(inferred.graph):
+    for info in _value_infos(inferred_graph(skeleton(model, as_declared=False)[0], data_prop=True)):
         tensor = tensors.get(info.name)
         if isinstance(tensor, Variable) and tensor not in model.graph.inputs:
             dtype, tensor.shape = described(info)

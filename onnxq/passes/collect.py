@@ -40,10 +40,10 @@ def watched_by(plan: Plan) -> dict[str, list[str]]:
     return {name: [site.node for site in sites] for name, sites in plan.sites.items()}
 
 
-def every_activation(model: Model) -> dict[str, list[str]]:
+def every_activation(model: Model) -> list[str]:
     graphs = filter(can_tap, model.graphs())
     made = (x for graph in graphs for x in (*graph.inputs, *(y for node in graph.nodes for y in node.outputs)))
-    return {tensor.name: [] for tensor in made if tensor.name and tensor.dtype == FLOAT32}
+    return list(dict.fromkeys(tensor.name for tensor in made if tensor.name and tensor.dtype == FLOAT32))
 
 
 def collect(model: Model, watched: Watched, magnitudes: bool, batches: Iterable[Batch], runtime: Runtime) -> Statistics:

@@ -6,9 +6,10 @@ onnxruntime takes time in the square of a graph's nodes to optimize and plan it,
 from collections.abc import Iterator
 
 import onnx
-from onnx import TensorProto, helper, shape_inference
+from onnx import TensorProto, helper
 
 from onnxq.graph.from_proto import copy_without
+from onnxq.graph.shapes import inferred_graph
 
 MOST_WHOLE_NODES, PIECE_NODES = 4000, 1000
 _FEEDABLE = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BOOL, TensorProto.INT32}
@@ -52,9 +53,6 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
 
 def _feedable(proto: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
     """The main graph's tensors that are known to have a type which numpy can carry from one piece to the next."""
-    try:
-        graph = shape_inference.infer_shapes(proto).graph
-    except (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError):
-        return {}
+    graph = inferred_graph(proto)
     types = {info.name: info.type.tensor_type.elem_type for info in (*graph.value_info, *graph.output)}
     return {name: helper.make_tensor_value_info(name, kind, None) for name, kind in types.items() if kind in _FEEDABLE}
