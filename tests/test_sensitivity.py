@@ -55,6 +55,8 @@ def test_other_rankings():
         assert onnxq.sensitivity(model, DATA, MAX, eval_data=UNSEEN, **how).layers[0].name == "layer4"
     result = quantize(model, DATA, eval_data=UNSEEN, metric=closeness, min_metric=-1, **PLAIN)
     assert np.abs(run(model, UNSEEN)[0] - run(result.model, UNSEEN)[0]).max() <= 1
+    result = quantize(model, DATA, labels=run(model, DATA)[0].argmax(1), max_drop=10, **PLAIN)
+    assert list(float_layers(result)) == ["layer4"]
     result = quantize(model, DATA, eval_data=UNSEEN, labels=labels, max_drop=10, **PLAIN)
     assert (run(result.model, UNSEEN)[0].argmax(1) == labels).mean() >= 0.9
 
@@ -78,6 +80,25 @@ def test_the_recipe_rebuilds_the_same_file(folder, options):
 def test_a_budget_is_judged_on_samples_set_aside():
     summary = quantize(cnn(), normal(64, 3, 8, 8), min_sqnr=10, **PLAIN).summary
     assert (summary.judged_on, summary.calibration_samples, summary.comparison.samples) == ("set aside", 56, 8)
+
+
+def test_a_budget_holds_where_the_samples_set_aside_flatter():
+    """Eight small layers make a unit of noise each, and a large one makes five."""
+    net = Net()
+    wide, narrow = net.input(["N", 256], "wide"), [net.input(["N", 32], f"x{index}") for index in range(8)]
+    branches = [net.op("Mul", net.dense(wide, 256, name="large"), 1.9), *(net.dense(x) for x in narrow)]
+    model = net.model(net.op("Sum", net.op("Mul", net.input(["N", 32], "signal"), 20.0), *branches))
+    data, unseen = (
+        {x.name: normal(256, 256 if x.name == wide else 32, seed=seed + i) for i, x in enumerate(model.graph.input)}
+        for seed in (0, 20)
+    )
+    data["signal"][7::8] *= 1.2
+    unseen = {name: np.clip(values, -3.5, 3.5) for name, values in unseen.items()}
+    budget = quantize(model, data, min_sqnr=1, **PLAIN).summary.comparison.sqnr_db + 1.2
+    result = quantize(model, data, min_sqnr=budget, **PLAIN)
+    assert error_db(model, result, unseen) > budget - 0.3
+    assert "large" not in float_layers(result)
+    assert len(float_layers(result)) < 8
 
 
 def test_a_budget_that_cannot_be_met(folder):

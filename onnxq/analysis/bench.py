@@ -1,7 +1,7 @@
 """Everything that work on one model needs: its prepared form, its samples, and its judges."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -24,6 +24,7 @@ from onnxq.runtime.session import Runtime
 _FEW = 8  # samples that the summary's error is taken on, where none are set aside
 # Every eighth run, so that they come from all over data that is sorted by class.
 _SET_ASIDE = range(7, 8 * 64, 8)
+_CONFIRMING = range(0, _SET_ASIDE.stop, 2)
 _VERIFIED_RUNS = 2
 _LEAST_PREPARED_DB = 40  # reordered float arithmetic is near 100 dB, and an FP16 source near 55
 _LEAST_REQUANTIZED_DB = 15  # a last digit can move a value across a rounding boundary
@@ -53,6 +54,14 @@ class Bench:
         """It never sees the evaluation samples, which so stay a fair test of its choices."""
         assert self._refining_judge is not None
         return self._refining_judge
+
+    def confirming_judge(self) -> Judge | None:
+        """A second opinion on a search that went by the samples set aside, from four times as many of the others."""
+        if self.judged_on != "set aside":
+            return None
+        assert self.samples is not None and self.judge is not None
+        judging = replace(self.judge.judging, metric=None)
+        return Judge(runnable(self.source), self.samples.selected(Selection(only=_CONFIRMING)), self.runtime, judging)
 
     def gather(self, job: Job[Summary]) -> Summary:
         """One pass over the calibration samples, here or on the cluster."""

@@ -1,12 +1,16 @@
 """Leaving in float the least compute that meets a budget."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 
 from onnxq.analysis.bench import Bench
 from onnxq.analysis.calibrated import Calibrated
 from onnxq.analysis.comparison import Comparison, Gates
 from onnxq.analysis.finishing import Finished
+from onnxq.analysis.judge import Judge
 from onnxq.analysis.sensitivity import LayerSensitivity, Sensitivity, rank_layers
 from onnxq.analysis.summary import REVERTED
 from onnxq.errors import BudgetNotMet
@@ -29,6 +33,9 @@ def meet_budget(
     search = _Search(calibrated, ranking.layers, gates, finish, finished.summary.comparison)
     with search.progress:
         reverted = search.least_compute()
+        # The user's metric may expect the same runs each time, so only the other limits get a second opinion.
+        if replace(gates, min_metric=None) and (judge := bench.confirming_judge()):
+            reverted = search.confirmed(reverted, judge)
     calibrated = replace(search.variant(reverted), before_budget=calibrated)
     return calibrated, finish(calibrated), ranking
 
@@ -57,27 +64,56 @@ class _Search:
     ) -> None:
         self._calibrated, self._units, self._gates, self._finish = calibrated, units, gates, finish
         self._results: dict[frozenset[int], Comparison] = {frozenset(): first}
+        self._ranked = list(range(len(units)))
+        # Noise adds up, so the layers with the most of it for their size go first.
+        noise = [10 ** (-max(unit.sqnr_db, -100) / 10) for unit in units]
+        self._thrifty = sorted(self._ranked, key=lambda index: -noise[index] / max(self._cost([index]), 1e-9))
         self.progress = bar("meeting the budget", "tries")
 
     def variant(self, reverted: Iterable[int]) -> Calibrated:
         return self._calibrated.keeping_float({name: REVERTED for i in reverted for name in self._units[i].members})
 
     def least_compute(self) -> frozenset[int]:
-        """Noise adds up, so the layers with the most of it for their size go first. Ranked order is tried as well."""
-        ranked = list(range(len(self._units)))
-        noise = [10 ** (-max(unit.sqnr_db, -100) / 10) for unit in self._units]
-        thrifty = sorted(ranked, key=lambda index: -noise[index] / max(self._cost([index]), 1e-9))
-        found = [self._pruned(chosen) for order in (thrifty, ranked) if (chosen := self._shortest(order))]
+        shortest = filter(None, map(self._shortest, (self._thrifty, self._ranked)))
+        found = [self._pruned(chosen, self._meets) for chosen in shortest]
         if not found:
             raise self._refusal()
         best = min(found, key=self._cost)
-        # More layers in float do not always measure better, so bisection can miss a short prefix.
-        for length in range(1, min(len(ranked), _LONGEST_SCAN)):
-            if self._cost(ranked[:length]) >= self._cost(best):
+        return self._pruned(plain, self._meets) if (plain := self._by_rank(self._cost(best))) else best
+
+    def confirmed(self, reverted: frozenset[int], judge: Judge) -> frozenset[int]:
+        """A choice fits the few samples that it was made on. Add layers until it meets the budget on `judge`'s too.
+
+        That never takes more compute than plain ranked order does.
+        """
+
+        @cache
+        def holds(choice: frozenset[int]) -> bool:
+            if not self._meets(choice):
+                return False
+            self.progress.update()
+            return not self._gates.failures(judge.score(self._finish(self.variant(choice)).model))
+
+        if holds(reverted):
+            return reverted
+        limit, choices = self._cost(self._by_rank(math.inf) or self._shortest(self._ranked) or ()), [reverted]
+        for index in self._thrifty:
+            more = choices[-1] | {index}
+            if index not in reverted and self._cost(more) <= limit and len(more) < len(self._units):
+                choices.append(more)
+        enough = bisect_left(choices, True, key=holds)
+        if enough < len(choices):
+            return self._pruned(choices[enough], holds)
+        return next(filter(self._meets, reversed(choices)))
+
+    def _by_rank(self, under: float) -> frozenset[int] | None:
+        """One at a time. More layers in float do not always measure better, so bisection can miss a short prefix."""
+        for length in range(1, min(len(self._units), _LONGEST_SCAN)):
+            if self._cost(self._ranked[:length]) >= under:
                 break
-            if self._meets(ranked[:length]):
-                return self._pruned(frozenset(ranked[:length]))
-        return best
+            if self._meets(self._ranked[:length]):
+                return frozenset(self._ranked[:length])
+        return None
 
     def _shortest(self, order: list[int]) -> frozenset[int] | None:
         """The first of `order` that are enough, by doubling and then bisection. One unit at least stays INT8."""
@@ -91,10 +127,10 @@ class _Search:
             failing, length = (failing, middle) if self._meets(order[:middle]) else (middle, length)
         return frozenset(order[:length])
 
-    def _pruned(self, reverted: frozenset[int]) -> frozenset[int]:
+    def _pruned(self, reverted: frozenset[int], meets: Callable[[frozenset[int]], bool]) -> frozenset[int]:
         """Take back, largest first, whatever turns out not to be needed."""
         for index in sorted(reverted, key=lambda index: (-self._cost([index]), -index)):
-            if self._meets(reverted - {index}):
+            if meets(reverted - {index}):
                 reverted -= {index}
         return reverted
 
