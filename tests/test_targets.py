@@ -64,6 +64,29 @@ def test_fp16_holds_only_what_fits():
     assert sqnr(run(source, data[:8])[0], got) > 25
 
 
+@pytest.mark.parametrize("weights", ["int8", "pair"])
+@pytest.mark.parametrize("op", ["MatMul", "Gemm"])
+def test_a_bias_that_cancels_later_is_not_rounded_to_fp16(op, weights):
+    net, data = Net(), normal(64, 32)
+    x, weight, bias = net.input(["N", 32]), net.weight(32, 32), 300 + net.weight(32)
+    x = net.op("Gemm", x, weight, bias) if op == "Gemm" else net.op("Add", net.op("MatMul", x, weight), bias)
+    source = net.model(x, net.dense(net.op("Tanh", net.input(["N", 32], "other"), out="tame")))
+    feed = {"x": data, "other": data}
+    result = quantize(source, feed, method="max", weights=weights)
+    got = onnx.reference.ReferenceEvaluator(result.model).run(None, feed)[0]
+    assert sqnr(run(source, feed)[0] - 300, got - 300) > 35
+    assert "tame" in half_tensors(result.model)
+
+
+def test_inserted_rewrites_hold_numbers_that_fp16_can():
+    net = Net()
+    spread = np.geomspace(0.01, 1, 32, dtype=F32)
+    model = net.model(net.op("MatMul", net.input(["N", 32]), net.weight(32, 32) / spread[:, None]))
+    (rewrite,) = quantize(model, (normal(96, 32) + 4) * spread).table["rewrites"]
+    for held in (1 / F32(rewrite["factors"]), F32(rewrite["shifts"])):
+        np.testing.assert_allclose(held.astype(np.float16), held, rtol=1e-6)
+
+
 def test_a_mask_stays_fp32_even_if_no_sample_is_padded():
     feed = sentences(16) | {"mask": np.ones((16, 16), np.int64)}
     result = quantize(transformer(mask_value=-3.4e38), feed)

@@ -22,7 +22,7 @@ from onnxq.passes.refine.regions import Region, find_regions
 from onnxq.passes.refine.relevance import Relevance, padding_mask, single_tokens
 from onnxq.passes.refine.rewriting import apply_rewrites
 from onnxq.passes.refine.rounding import compensate_rounding
-from onnxq.passes.refine.smoothing import Grids, choose_rewrite
+from onnxq.passes.refine.smoothing import Grids, choose_rewrite, exact_in_half
 from onnxq.passes.refine.survey import Survey, Wanted, channel_axes, survey
 from onnxq.targets import target_named
 
@@ -119,6 +119,8 @@ def _choose_rewrites(bench: Bench, start: Start, regions: Sequence[Region], firs
         if (region.folds or all(x.node.name in int8 for x in region.sinks)) and (
             chosen := choose_rewrite(region, channels, grids)
         ):
+            if recipe.remainder == "fp16" and not region.folds:
+                chosen = exact_in_half(*chosen)
             between_convolutions = any(source.kind in CONVOLUTIONS for source in region.sources)
             kind = "centring" if chosen[0] is None else "equalization" if between_convolutions else "smoothing"
             consumers = [sink.node.name for sink in region.sinks if sink.data is region.anchor]

@@ -6,8 +6,12 @@ onnxruntime's CPU provider runs most FP16 ops in FP32, so running a model proves
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
 from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
 from onnxq.graph.layers import AVERAGE_POOLS, COMMUTING_OPS, LAYER_OPS, QUANTIZER_OPS
+from onnxq.graph.linear import bias_add
+from onnxq.graph.quantizers import dequantized_weight, dequantizer_of, unquantized
 from onnxq.numerics import half
 from onnxq.numerics.arrays import largest_magnitude
 from onnxq.passes.collect import SAME_VALUES
@@ -26,6 +30,8 @@ _HALF_OPS = {
 }
 _HEADROOM = 4  # for inputs larger than any that calibration saw
 _LEAST_MAGNITUDE = 2.0**-12  # FP16's smallest step is then still 1/4096 of the range
+# A bias this many times a product's INT8 step is rounded, in FP16, by a quarter of that product's INT8 noise.
+_MOST_BIAS_STEPS = 256
 # The input of each that is near zero exactly when the result is large.
 _SINGULAR_INPUTS = {"Sqrt": 0, "Log": 0, "Reciprocal": 0, "Div": 1}
 # Ops that count or index with a float, where FP16 would be off by whole numbers from 2,048 on.
@@ -46,7 +52,7 @@ def safe_nodes(model: Model, measured: Mapping[str, float]) -> set[Node]:
     nodes = model.nodes()
     magnitudes = _magnitudes(model, nodes, measured)
     denominators = _denominators(nodes)
-    delicate = denominators | _around_norms(denominators) | _counting(nodes)
+    delicate = denominators | _around_norms(denominators) | _counting(nodes) | _cancelling(nodes)
 
     def fits(tensor: Tensor) -> bool:
         if isinstance(tensor, Constant):
@@ -152,4 +158,20 @@ def _counting(nodes: list[Node]) -> set[Node]:
             found.add(node)
         if node.kind in _ROUNDING_OPS or (node.kind == "Cast" and not float_outputs(node)):
             found.update(x.producer for x in variables if x.producer and x.producer.kind not in QUANTIZER_OPS)
+    return found
+
+
+def _cancelling(nodes: list[Node]) -> set[Node]:
+    """INT8 products whose bias dwarfs their noise, as centring leaves them. The two cancel, but FP16 rounds each."""
+    found: set[Node] = set()
+    for node in (node for node in nodes if node.kind in ("MatMul", "Gemm")):
+        add = bias_add(node) if node.input(2) is None else None
+        bias = add.other_input(node.outputs[0]).values if add else node.constant(2)
+        data, weight = map(dequantizer_of, node.inputs[:2])
+        if bias is None or data is None or weight is None or not isinstance(stored := unquantized(weight), Constant):
+            continue
+        values = stored.values if stored.dtype == FLOAT32 else dequantized_weight(weight)
+        step = float(data.inputs[1].values.max()) * float(np.linalg.norm(values))
+        if np.linalg.norm(bias) > _MOST_BIAS_STEPS * step:
+            found.update((node, add or node))
     return found

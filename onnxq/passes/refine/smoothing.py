@@ -13,6 +13,7 @@ from onnxq.graph.layers import Layer
 from onnxq.graph.linear import as_matrices
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.channels import Channels
+from onnxq.numerics.half import nearest_half
 from onnxq.passes.refine.regions import Region
 
 # A ReLU's channel can be nearly silent in every sample seen and loud in the next, so its range is trusted less.
@@ -83,6 +84,11 @@ def choose_rewrite(
             options.append((noise * least_gain ** (centred + (factors is not None)), rewrite))
     best = min(options, key=lambda option: option[0])[1]
     return None if best[0] is None and best[1] is None else best
+
+
+def exact_in_half(factors: Array | None, shifts: Array | None) -> tuple[Array | None, Array | None]:
+    """For a Mul and an Add that will be FP16. The next layer must undo the very numbers that they hold."""
+    return None if factors is None else 1 / nearest_half(1 / factors), None if shifts is None else nearest_half(shifts)
 
 
 def _ends(channels: Channels, grids: Grids, centred: bool) -> Array:
