@@ -94,11 +94,27 @@ def test_a_budget_holds_where_the_samples_set_aside_flatter():
     )
     data["signal"][7::8] *= 1.2
     unseen = {name: np.clip(values, -3.5, 3.5) for name, values in unseen.items()}
-    budget = quantize(model, data, min_sqnr=1, **PLAIN).summary.comparison.sqnr_db + 1.2
+    budget = quantize(model, data, min_sqnr=1, **PLAIN).summary.comparison.sqnr_db + 0.7
     result = quantize(model, data, min_sqnr=budget, **PLAIN)
     assert error_db(model, result, unseen) > budget - 0.3
     assert "large" not in float_layers(result)
     assert len(float_layers(result)) < 8
+
+
+@pytest.mark.parametrize("seed", [0, 40, 80])
+def test_a_budget_has_a_margin_where_samples_differ(seed):
+    """Thirty-two small layers make a unit of noise each, so the search could stop within 0.2 dB of any limit."""
+    net = Net()
+    wide, narrow = net.input(["N", 1024], "wide"), net.input(["N", 32], "narrow")
+    branches = [net.op("Mul", net.dense(wide, 1024, name="large"), 1.9)]
+    branches += [net.dense(net.op("Mul", narrow, 1 + index / 997)) for index in range(32)]
+    model = net.model(net.op("Sum", net.op("Mul", net.input(["N", 32], "signal"), 200.0), *branches))
+    data = {x.name: normal(128, 1024 if x.name == wide else 32, seed=seed + i) for i, x in enumerate(model.graph.input)}
+    data["signal"][::4] *= 2
+    data["signal"][7::8] *= 1.6
+    confirming = {name: values[::2] for name, values in data.items()}
+    budget = error_db(model, quantize(model, data, min_sqnr=1, **PLAIN), confirming) + 0.5
+    assert error_db(model, quantize(model, data, min_sqnr=budget, **PLAIN), confirming) > budget + 0.3
 
 
 def test_a_budget_that_cannot_be_met(folder):

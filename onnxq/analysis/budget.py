@@ -92,7 +92,9 @@ class _Search:
             if not self._meets(choice):
                 return False
             self.progress.update()
-            return not self._gates.failures(judge.score(self._finish(self.variant(choice)).model))
+            tally, least = judge.tally_by_run(self._finish(self.variant(choice)).model), self._gates.min_sqnr
+            # Pruning stops just at the limit, so with no margin the choice would fit these samples' luck instead.
+            return not self._gates.failures(tally.result()) and (least is None or tally.assured_sqnr_db() >= least)
 
         if holds(reverted):
             return reverted

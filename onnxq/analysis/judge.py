@@ -67,7 +67,10 @@ class Judge:
 
     def run_noises(self, model: Model) -> Array:
         """They add up to the inverse of the worst SQNR, and their spread says how sure that figure is."""
-        return self._fill(Tally(self.part_names, self.judging, by_run=True), self._run(model)).run_noises()
+        return self.tally_by_run(model).run_noises()
+
+    def tally_by_run(self, model: Model) -> Tally:
+        return self._fill(Tally(self.part_names, self.judging, by_run=True), self._run(model))
 
     def tally(self, runs: Iterable[Outputs], judging: Judging | None = None) -> Comparison:
         """Score outputs that were computed elsewhere, for the first batches or for all."""

@@ -12,7 +12,7 @@ from onnxq.data.batch import Batch
 from onnxq.data.samples import Samples
 from onnxq.errors import Error, one_line
 from onnxq.numerics.arrays import Array
-from onnxq.numerics.metrics import Difference, Share
+from onnxq.numerics.metrics import Difference, Share, assured_decibels
 
 Outputs = dict[str, Any]
 Metric = Callable[[list[Outputs], list[Outputs]], float]
@@ -82,7 +82,7 @@ class Tally:
         self._hits = (Share(), Share())
         self._kept: tuple[list[Outputs], list[Outputs]] = ([], [])
         self._samples = 0
-        self._noises: list[list[float]] | None = [] if by_run else None
+        self._running_sums: list[list[tuple[float, float]]] | None = [] if by_run else None
 
     def add(self, expected: Expected, outputs: Outputs) -> None:
         batch = expected.batch
@@ -91,8 +91,8 @@ class Tally:
         pairs = {name: (_as_array(expected.outputs[name]), _as_array(outputs[name])) for name in self._sums}
         for name, (want, got) in pairs.items():
             self._add_output(name, want, got, expected.owners.get(name), mask)
-        if self._noises is not None:
-            self._noises.append([sums.difference.noise for sums in self._judged()])
+        if self._running_sums is not None:
+            self._running_sums.append([(sums.difference.noise, sums.difference.signal) for sums in self._judged()])
         if self._judging.labels is not None:
             self._add_hits(batch, list(pairs.values()), self._judging.labels, mask)
         if self._judging.metric is not None:
@@ -113,7 +113,17 @@ class Tally:
         differences = [sums.difference for sums in self._judged()]
         worst = min(range(len(differences)), key=lambda index: differences[index].sqnr_db)
         with np.errstate(all="ignore"):
-            return np.diff([0, *(noises[worst] for noises in self._noises or ())]) / differences[worst].signal
+            return self._by_run(worst)[0] / differences[worst].signal
+
+    def assured_sqnr_db(self) -> float:
+        """The worst output's or part's SQNR, with a margin for how much the runs differ."""
+        return min(assured_decibels(*self._by_run(index)) for index in range(len(self._judged())))
+
+    def _by_run(self, index: int) -> tuple[Array, Array]:
+        """The noise and the signal that each run added to one output or part."""
+        with np.errstate(all="ignore"):
+            added = np.diff([(0, 0), *(sums[index] for sums in self._running_sums or ())], axis=0)
+        return added[:, 0], added[:, 1]
 
     def _judged(self) -> list[_Sums]:
         names = [name for name, sums in self._sums.items() if sums.is_float] or self._sums

@@ -74,6 +74,18 @@ def decibels_of(noises: Array) -> float:
     return -10 * math.log10(max(total, 10 ** (-EXACT_DB / 10))) if math.isfinite(total) else -math.inf
 
 
+def assured_decibels(noises: Array, signals: Array) -> float:
+    """The SQNR of these runs, less what luck in drawing them may have added."""
+    noise, signal = float(noises.sum()), float(signals.sum())
+    if not math.isfinite(noise):
+        return -math.inf
+    if len(noises) > 1 and signal:
+        # A run's noise may grow with its signal, as in a longer sentence. Only the rest is chance.
+        unexplained = noises - signals * (noise / signal)
+        noise += _STANDARD_ERRORS * float(unexplained.std(ddof=1)) * math.sqrt(len(noises))
+    return Difference(signal=signal, noise=noise).sqnr_db
+
+
 def is_worse(noises: Array, others: Array, allowance_db: float) -> bool:
     """Whether the same runs have more noise than `others`, past the allowance and past what chance explains."""
     loss_db = decibels_of(others) - decibels_of(noises) - allowance_db
