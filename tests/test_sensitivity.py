@@ -133,6 +133,24 @@ def test_the_weights_part_counts_the_bias_that_offsets_it():
     assert layer.weight_sqnr_db == pytest.approx(layer.own_sqnr_db, abs=3)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_weights_and_the_inputs_parts_add_up_under_bias_correction(seed):
+    """An input that mostly holds one value is rounded the same way each time. That is no fault of the weight's."""
+    random = np.random.default_rng(seed)
+    data = np.where(random.random((512, 32)) < 0.9, 0.4, random.uniform(-127, 127, (512, 32))).astype(np.float32)
+    data[:8] = 127 * random.choice([-1, 1], (8, 32))
+    recipe = onnxq.Recipe(method="max", refine="fast", remainder="fp32")
+    net = Net(seed=seed)
+    levels = random.integers(-127, 128, (32, 32)) + random.uniform(-0.05, 0.05, (32, 32))
+    levels[0] = 127
+    model = net.model(net.op("MatMul", net.input(["N", 32]), levels / 127))
+    (layer,) = onnxq.sensitivity(model, data, recipe).layers
+    own, weight, activation = (
+        10 ** (-db / 10) for db in (layer.own_sqnr_db, layer.weight_sqnr_db, layer.activation_sqnr_db)
+    )
+    assert weight + activation == pytest.approx(own, rel=0.15)
+
+
 def test_padding_does_not_count_in_the_own_error_of_attention():
     net = Net()
     x, _ = net.input(["N", 6, 32]), net.input(["N", 6], "mask")

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import islice
 
+import numpy as np
+
 from onnxq.analysis.calibrated import Calibrated
 from onnxq.analysis.judge import Judge
 from onnxq.analysis.tally import at_real_tokens
@@ -68,6 +70,8 @@ def _outputs(calibrated: Calibrated, layer: Layer, values: dict[str, Array], ses
     weight = {} if stored is None else {str(layer.weight_index): stored.scale.dequantize(stored.levels)}
     results = [session.run(exact | changed)["result"] for changed in ({}, data | weight, weight, data)]
     if name in solution.bias_shifts:
-        shift = channel_operand(solution.bias_shifts[name], channel_axis(layer))
-        results[1:3] = (result + shift for result in results[1:3])  # it offsets the weight's rounding above all
+        whole = solution.bias_shifts[name]
+        for_input = solution.input_shifts.get(name, np.zeros_like(whole))
+        for index, shift in enumerate((whole, whole - for_input, for_input), start=1):
+            results[index] = results[index] + channel_operand(shift, channel_axis(layer))
     return results

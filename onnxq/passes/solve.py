@@ -39,6 +39,8 @@ class Solution:
     """By layer."""
     bias_shifts: Mapping[str, Array] = field(default_factory=dict)
     """What to add to a layer's outputs while it is INT8."""
+    input_shifts: Mapping[str, Array] = field(default_factory=dict)
+    """The part of `bias_shifts` that offsets the input's rounding. The rest offsets the weight's."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ _FEWEST_ROWS = 32  # a mean of fewer would add more noise than it removes
 
 
 def correct_biases(model: Model, plan: Plan, solution: Solution, survey: Survey) -> Solution:
-    shifts = dict(solution.bias_shifts)
+    shifts, input_shifts = dict(solution.bias_shifts), dict(solution.input_shifts)
     for layer in studied_layers(model, plan):
         moments, weight = survey.moments.get(input_key(layer)), solution.weights.get(layer.node.name)
         if moments is None or weight is None or moments.count < _FEWEST_ROWS:
@@ -28,12 +28,13 @@ def correct_biases(model: Model, plan: Plan, solution: Solution, survey: Survey)
         shift = shift * layer.node.attrs.get("alpha", 1.0)
         # An input that often holds one value, or one under half a step, is rounded the same way each time.
         rows, scale = survey.rows[layer.data.name], solution.activations[layer.data.name]
+        for_input = np.zeros_like(shift)
         if sum(map(len, rows)) >= _FEWEST_ROWS and rows[0].shape[1] == lost.shape[0] * lost.shape[2]:
             inside = np.concatenate(rows).clip(*scale.ends).astype(np.float32)
-            shift = shift - response(layer, rounded, (scale.round_trip(inside) - inside).mean(0))
-        if np.isfinite(shift).all():
-            shifts[layer.node.name] = shift
-    return replace(solution, bias_shifts=shifts)
+            for_input = -response(layer, rounded, (scale.round_trip(inside) - inside).mean(0))
+        if np.isfinite(shift + for_input).all():
+            shifts[layer.node.name], input_shifts[layer.node.name] = shift + for_input, for_input
+    return replace(solution, bias_shifts=shifts, input_shifts=input_shifts)
 
 
 def allow_for_centring(model: Model, solution: Solution, rewrites: Sequence[Rewrite]) -> Solution:
@@ -44,4 +45,4 @@ def allow_for_centring(model: Model, solution: Solution, rewrites: Sequence[Rewr
             if rewrite.means is not None and (weight := solution.weights.get(name)) is not None:
                 layer = as_layer(nodes[name])
                 shifts[name] = response(layer, layer.weight - weight.scale.dequantize(weight.levels), rewrite.means)
-    return replace(solution, bias_shifts=shifts)
+    return replace(solution, bias_shifts=shifts, input_shifts={})
