@@ -41,7 +41,7 @@ class Contest:
         if self.onlooker is not None:
             self.onlooker(technique, judged)
         lineage = (*(base.lineage if base else ()), len(self._trials))
-        entry = Entry(candidate, self.judge.run_noises(judged.emit()[0]), lineage)
+        entry = Entry(candidate, self.judge.tally_by_run(judged.emit()[0]).run_noises(), lineage)
         self._trials.append(Trial(technique, entry.sqnr_db, False))
         return entry
 

@@ -11,7 +11,6 @@ from onnxq.data.batch import Batch
 from onnxq.data.spool import Spool
 from onnxq.errors import Error, nearest
 from onnxq.graph.ir import Model
-from onnxq.numerics.arrays import Array
 from onnxq.passes.probe import Probe
 from onnxq.runtime.lanes import run_each
 from onnxq.runtime.session import Runtime
@@ -65,11 +64,8 @@ class Judge:
     def score(self, model: Model) -> Comparison:
         return self.tally(self._run(model))
 
-    def run_noises(self, model: Model) -> Array:
-        """They add up to the inverse of the worst SQNR, and their spread says how sure that figure is."""
-        return self.tally_by_run(model).run_noises()
-
     def tally_by_run(self, model: Model) -> Tally:
+        """The spread between runs says how sure the SQNR is."""
         return self._fill(Tally(self.part_names, self.judging, by_run=True), self._run(model))
 
     def tally(self, runs: Iterable[Outputs], judging: Judging | None = None) -> Comparison:

@@ -81,8 +81,7 @@ def assured_decibels(noises: Array, signals: Array) -> float:
         return -math.inf
     if len(noises) > 1 and signal:
         # A run's noise may grow with its signal, as in a longer sentence. Only the rest is chance.
-        unexplained = noises - signals * (noise / signal)
-        noise += _STANDARD_ERRORS * float(unexplained.std(ddof=1)) * math.sqrt(len(noises))
+        noise += _chance_in_sum(noises - signals * (noise / signal))
     return Difference(signal=signal, noise=noise).sqnr_db
 
 
@@ -92,4 +91,9 @@ def is_worse(noises: Array, others: Array, allowance_db: float) -> bool:
     if not 0 < loss_db < _MOST_CHANCE_DB or len(noises) < 2:
         return loss_db > 0
     excess = noises - others * 10 ** (allowance_db / 10)
-    return bool(excess.mean() > _STANDARD_ERRORS * excess.std(ddof=1) / math.sqrt(len(excess)))
+    return float(excess.sum()) > _chance_in_sum(excess)
+
+
+def _chance_in_sum(values: Array) -> float:
+    """How much of the sum over these runs may come from luck in drawing them."""
+    return _STANDARD_ERRORS * float(values.std(ddof=1)) * math.sqrt(len(values))

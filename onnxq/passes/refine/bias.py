@@ -32,8 +32,9 @@ def correct_biases(model: Model, plan: Plan, solution: Solution, survey: Survey)
         if sum(map(len, rows)) >= _FEWEST_ROWS and rows[0].shape[1] == lost.shape[0] * lost.shape[2]:
             inside = np.concatenate(rows).clip(*scale.ends).astype(np.float32)
             for_input = -response(layer, rounded, (scale.round_trip(inside) - inside).mean(0))
-        if np.isfinite(shift + for_input).all():
-            shifts[layer.node.name], input_shifts[layer.node.name] = shift + for_input, for_input
+            shift = shift + for_input
+        if np.isfinite(shift).all():
+            shifts[layer.node.name], input_shifts[layer.node.name] = shift, for_input
     return replace(solution, bias_shifts=shifts, input_shifts=input_shifts)
 
 
