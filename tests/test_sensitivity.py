@@ -82,7 +82,8 @@ def test_a_budget_is_judged_on_samples_set_aside():
     assert (summary.judged_on, summary.calibration_samples, summary.comparison.samples) == ("set aside", 56, 8)
 
 
-def test_a_budget_holds_where_the_samples_set_aside_flatter():
+@pytest.mark.parametrize(("gain_db", "most_in_float"), [(0.7, 7), (1.2, 8)])
+def test_a_budget_holds_where_the_samples_set_aside_flatter(gain_db, most_in_float):
     """Eight small layers make a unit of noise each, and a large one makes five."""
     net = Net()
     wide, narrow = net.input(["N", 256], "wide"), [net.input(["N", 32], f"x{index}") for index in range(8)]
@@ -94,11 +95,11 @@ def test_a_budget_holds_where_the_samples_set_aside_flatter():
     )
     data["signal"][7::8] *= 1.2
     unseen = {name: np.clip(values, -3.5, 3.5) for name, values in unseen.items()}
-    budget = quantize(model, data, min_sqnr=1, **PLAIN).summary.comparison.sqnr_db + 0.7
+    budget = quantize(model, data, min_sqnr=1, **PLAIN).summary.comparison.sqnr_db + gain_db
     result = quantize(model, data, min_sqnr=budget, **PLAIN)
     assert error_db(model, result, unseen) > budget - 0.3
     assert "large" not in float_layers(result)
-    assert len(float_layers(result)) < 8
+    assert len(float_layers(result)) <= most_in_float
 
 
 @pytest.mark.parametrize("seed", [0, 40, 80])
