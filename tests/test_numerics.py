@@ -48,13 +48,14 @@ def test_percentile_of_a_sparse_tensor_counts_zeros_as_three_quarters():
 @sample_sizes
 def test_kl_is_near_a_brute_force_search(kind, shape):
     values = draw(kind, shape)
-    assert threshold(histogram_of(values), "kl", INT8) == pytest.approx(brute_force_kl(values), rel=0.15)
+    tolerance = {(100, 4000): 0.015, (24, 100_000): 0.06}[shape]
+    assert threshold(histogram_of(values), "kl", INT8) == pytest.approx(brute_force_kl(values), rel=tolerance)
 
 
-@pytest.mark.parametrize("kind", ["student", "laplace"])
-def test_tvms_kl_is_near_a_brute_force_search(kind):
+@pytest.mark.parametrize(("kind", "tolerance"), [("student", 0.12), ("laplace", 0.085)])
+def test_tvms_kl_is_near_a_brute_force_search(kind, tolerance):
     values = draw(kind, (100, 4000))
-    assert tvm_kl_threshold(histogram_of(values)) == pytest.approx(brute_force_tvm(values), rel=0.15)
+    assert tvm_kl_threshold(histogram_of(values)) == pytest.approx(brute_force_tvm(values), rel=tolerance)
 
 
 def test_kl_does_not_collapse_onto_a_spike():
