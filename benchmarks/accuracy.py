@@ -8,11 +8,11 @@ import onnx
 import onnxq
 from benchmarks import scoring
 from benchmarks.lab import OUTPUT_MASKS, REFERENCE, Lab, Row, Run, accuracy_text
-from benchmarks.stages import open_bench
-from onnxq.analysis.calibrated import Calibrated
-from onnxq.analysis.quantization import first_start
-from onnxq.analysis.refinement import refine
+from benchmarks.stages import first_stages
 from onnxq.graph.to_proto import to_proto
+from onnxq.pipeline.calibration import plan_model
+from onnxq.search.candidate import Candidate
+from onnxq.search.refinement import refine
 
 FP32 = "--remainder fp32"
 _METHODS = ("max", "percentile", "kl", "mse")
@@ -105,13 +105,13 @@ def _compared(lab: Lab, name: str, run: Run) -> list[float]:
 def _candidates(lab: Lab, name: str) -> dict[str, float]:
     figures, path = {}, lab.path("candidate.onnx")
 
-    def score(technique: str, candidate: Calibrated) -> None:
+    def score(technique: str, candidate: Candidate) -> None:
         if technique in _TECHNIQUES:
             onnx.save(to_proto(candidate.emit()[0]), path)
             figures[technique] = scoring.score(lab.zoo / name, path, every=lab.every)["sqnr"]
 
-    bench = open_bench(lab.zoo / name, remainder="fp32", output_mask=OUTPUT_MASKS.get(name))
-    refine(bench, first_start(bench), score)
+    prepared, split = first_stages(lab.zoo / name, remainder="fp32", output_mask=OUTPUT_MASKS.get(name))
+    refine(plan_model(prepared.model, prepared.recipe), split.calibration, split.tuning, score)
     return figures
 
 

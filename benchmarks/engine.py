@@ -51,7 +51,7 @@ def main() -> None:
 def write_half(source: Path, data: Path, path: Path) -> None:
     """TensorRT 11 has no FP16 flag, so the file itself must be FP16. It gets the guards that the INT8 model gets."""
     model = prepare(load(source), with_defaults(None))
-    convert_to_half(model, onnxq.calibrate(source, data)._statistics.magnitudes)
+    convert_to_half(model, onnxq.calibrate(source, data).statistics.magnitudes)
     write_together(model_writers(model, path))
 
 
@@ -87,10 +87,10 @@ def milliseconds(trt: Any, logger: Any, serialized: Any, feed: Feed) -> float:
     times = []
     for _ in range(_WARM_UP + _RUNS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record(stream)
+        start.raw(stream)
         if not context.execute_async_v3(stream.cuda_stream):
             raise SystemExit("TensorRT cannot run the engine")
-        end.record(stream)
+        end.raw(stream)
         end.synchronize()
         times.append(start.elapsed_time(end))
     return statistics.median(times[_WARM_UP:])

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from benchmarks.brute_force import HEAVY_TAILS, brute_force_kl, draw
 from benchmarks.lab import Lab, Row
-from onnxq.numerics.grid import INT8
 from onnxq.numerics.histogram import Histogram
+from onnxq.numerics.integer_format import INT8
 from onnxq.numerics.ranges import threshold
-from tests.brute_force import HEAVY_TAILS, brute_force_kl, draw
 
 
 def estimates(_: Lab) -> Iterator[Row]:

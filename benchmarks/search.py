@@ -6,12 +6,16 @@ from functools import partial
 
 import onnxq
 from benchmarks.lab import OUTPUT_MASKS, Lab, Row
-from benchmarks.stages import open_bench
-from onnxq.analysis.budget import meet_budget
-from onnxq.analysis.comparison import Gates
-from onnxq.analysis.finishing import finish
-from onnxq.analysis.quantization import calibrate
+from benchmarks.stages import first_stages
+from onnxq.evaluation.criteria import Gates
+from onnxq.graph.ir import Model
 from onnxq.graph.to_proto import to_proto
+from onnxq.pipeline.calibration import calibrate_model
+from onnxq.pipeline.finishing import finish
+from onnxq.results.summary import int8_share
+from onnxq.search.budget import meet_budget
+from onnxq.search.candidate import Candidate
+from onnxq.search.sensitivity import rank_layers
 
 _RAISE_DB = 5
 
@@ -48,24 +52,29 @@ def budget(lab: Lab) -> Iterator[Row]:
 
 def _budget_row(lab: Lab, name: str) -> Row:
     mask = OUTPUT_MASKS.get(name)
-    bench = open_bench(lab.zoo / name, output_mask=mask)
-    calibrated = calibrate(bench)
-    least = round(finish(bench, calibrated).summary.comparison.sqnr_db + _RAISE_DB, 1)
-    _, met, ranking = meet_budget(bench, calibrated, Gates(min_sqnr=least), partial(finish, bench))
-    reverted = {}
+    prepared, split = first_stages(lab.zoo / name, output_mask=mask)
+    candidate, _ = calibrate_model(prepared, split)
+
+    def build(one: Candidate) -> Model:
+        return finish(prepared, one, split.calibration.samples.profile).model
+
+    evaluator, reverted = split.evaluator, {}
+    least = round(evaluator.score(build(candidate)).sqnr_db + _RAISE_DB, 1)
+    ranking = rank_layers(candidate, evaluator, prepared.multiply_adds, split.executor, "sqnr")
+    second = partial(split.confirming, prepared.source)
+    met = meet_budget(candidate, ranking, Gates(min_sqnr=least), build, evaluator, second)
     unseen = onnxq.compare(
-        lab.zoo / name / "model.onnx", to_proto(met.model), lab.samples(name, "eval"), output_mask=mask
+        lab.zoo / name / "model.onnx", to_proto(build(met)), lab.samples(name, "eval"), output_mask=mask
     )
-    for unit in ranking.layers:
-        reverted |= dict.fromkeys(unit.members, "ranked")
-        ranked = finish(bench, calibrated.keeping_float(reverted)).summary
-        if ranked.comparison.sqnr_db >= least:
+    for group in ranking.layers:
+        reverted |= dict.fromkeys(group.members, "ranked")
+        if evaluator.score(build(ranked := candidate.keeping_float(reverted))).sqnr_db >= least:
             break
     return {
         "model": name,
         "budget dB": f"{least:.1f}",
-        "set aside": f"{met.summary.comparison.sqnr_db:.1f}",
+        "set aside": f"{evaluator.score(build(met)).sqnr_db:.1f}",
         "evaluation": f"{unseen.sqnr_db:.1f}",
-        "multiply-adds in INT8": f"{met.summary.int8_share:.1f}%",
-        "in ranked order": f"{ranked.int8_share:.1f}%",
+        "multiply-adds in INT8": f"{int8_share(prepared.summaries(met.plan)):.1f}%",
+        "in ranked order": f"{int8_share(prepared.summaries(ranked.plan)):.1f}%",
     }

@@ -2,15 +2,16 @@
 
 from pathlib import Path
 
-from onnxq.analysis.bench import Bench
-from onnxq.analysis.tally import Judging
+from onnxq.evaluation.criteria import Criteria
 from onnxq.graph.load import load
-from onnxq.passes.prepare import prepare
+from onnxq.pipeline.data_split import DataSplit, split_data
+from onnxq.pipeline.preparation import PreparedModel, prepare_verified
 from onnxq.recipe import Recipe, with_defaults
+from onnxq.runtime.executor import Executor
 
 
-def open_bench(folder: Path, **options: object) -> Bench:
+def first_stages(folder: Path, **options: object) -> tuple[PreparedModel, DataSplit]:
     source, recipe = load(folder / "model.onnx"), with_defaults(Recipe(**options))
-    bench = Bench(source, prepare(source, recipe), recipe)
-    bench.take_samples(folder / "calib.npz", None, Judging(output_mask=recipe.output_mask), searching=True)
-    return bench
+    criteria = Criteria(output_mask=recipe.output_mask)
+    split = split_data(source, recipe, folder / "calib.npz", None, criteria, Executor(), searching=True)
+    return prepare_verified(source, recipe, split.evaluator), split

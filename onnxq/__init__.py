@@ -3,33 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from onnxq.data.options import Data
 from onnxq.errors import BudgetNotMet, Error
+from onnxq.recipe import Recipe
 
 if TYPE_CHECKING:
     from onnxq.api.calibrating import calibrate, merge
     from onnxq.api.checking import check
     from onnxq.api.comparing import compare
     from onnxq.api.extracting import strip, table
-    from onnxq.api.quantizing import Quantized, plan, quantize, sensitivity
-    from onnxq.data.options import Data
-    from onnxq.recipe import Recipe
+    from onnxq.api.quantizing import plan, quantize, sensitivity
+    from onnxq.api.results import Quantized
 
-__all__ = [
-    "BudgetNotMet",
-    "Data",
-    "Error",
-    "Quantized",
-    "Recipe",
-    "calibrate",
-    "check",
-    "compare",
-    "merge",
-    "plan",
-    "quantize",
-    "sensitivity",
-    "strip",
-    "table",
-]
+__all__ = ["BudgetNotMet", "Data", "Error", "Quantized", "Recipe"]
+__all__ += ["calibrate", "check", "compare", "merge", "plan", "quantize", "sensitivity", "strip", "table"]
 
 # Each loads on first use, so that `onnxq --help` imports neither onnxruntime nor scipy.
 _HOMES = {
@@ -37,16 +24,14 @@ _HOMES = {
     "api.checking": ("check",),
     "api.comparing": ("compare",),
     "api.extracting": ("strip", "table"),
-    "api.quantizing": ("Quantized", "plan", "quantize", "sensitivity"),
-    "data.options": ("Data",),
-    "recipe": ("Recipe",),
+    "api.quantizing": ("plan", "quantize", "sensitivity"),
+    "api.results": ("Quantized",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"onnxq.{home}"), name)
+    if home := next((home for home, names in _HOMES.items() if name in names), None):
+        return getattr(import_module(f"onnxq.{home}"), name)
     raise AttributeError(f"module 'onnxq' has no attribute {name!r}")
 
 

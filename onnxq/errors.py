@@ -18,6 +18,7 @@ def nearest(name: str, known: Iterable[str], most: int = 3) -> str:
 
 
 def quoted(names: Iterable[object], most: int = 8) -> str:
+    """The first few names, quoted and joined, for an error message."""
     listed = [repr(name) for name in names]
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return (", ".join(listed[:most]) + rest) or "none"

@@ -57,15 +57,22 @@ def write_together(writers: Mapping[Path, Writer]) -> None:
 
 
 def bytes_writer(content: bytes) -> Writer:
+    """A writer of these bytes."""
     return lambda file: file.write(content)
 
 
+def text_writer(text: str) -> Writer:
+    """A writer of this text, as UTF-8."""
+    return bytes_writer(text.encode(errors="backslashreplace"))
+
+
 def json_writer(document: Mapping[str, Any]) -> Writer:
+    """A writer of this document, as JSON."""
     return lambda file: file.write(json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")
 
 
 def finite_document(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those become null."""
+    """The document with NaN and infinity as null, since JSON has neither."""
     if isinstance(value, dict):
         return {key: finite_document(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):
@@ -74,7 +81,7 @@ def finite_document(value: Any) -> Any:
 
 
 def read_text(path: Path, expected: str, largest: int) -> str:
-    """A file that people may edit by hand, with any line ending and perhaps a byte order mark."""
+    """The text of a file that people may edit, with any line ending and perhaps a byte order mark."""
     try:
         if path.stat().st_size > largest:
             raise Error(f"{path}: got {path.stat().st_size} bytes, expected {expected} of at most {largest}")

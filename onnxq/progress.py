@@ -7,5 +7,5 @@ from tqdm import tqdm
 
 
 def bar(title: str, unit: str, items: Iterable[Any] | None = None, total: int | None = None) -> "tqdm[Any]":
-    """With no title, nothing is shown."""
+    """A progress bar over `items`, or one to update. With no title, nothing is shown."""
     return tqdm(items, desc=title, total=total, unit=f" {unit}", disable=None if title else True, leave=False, delay=1)

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -100,7 +101,7 @@ def test_a_failed_write_keeps_the_earlier_output(folder, monkeypatch, failure, s
 
     cli("quantize m.onnx --data d.npy --method max")
     before = contents(folder)
-    monkeypatch.setattr("onnxq.api.quantizing.bytes_writer", lambda _: failing)
+    monkeypatch.setattr("onnxq.api.results.bytes_writer", lambda _: failing)
     cli("quantize m.onnx --data d.npy --method kl", status=status)
     assert contents(folder) == before
 
@@ -138,4 +139,5 @@ def test_help_imports_nothing_heavy():
 
 def test_every_command_but_the_demo_has_its_function():
     assert {name for name in onnxq.__all__ if name.islower()} == set(main.commands) - {"demo"}
+    assert not {module.name for module in pkgutil.iter_modules(onnxq.__path__)} & set(onnxq.__all__)
     assert all(callable(getattr(onnxq, name)) for name in onnxq.__all__)

@@ -1,4 +1,4 @@
-"""The calibration methods and integer grids, against numpy, brute force and the ONNX reference."""
+"""The calibration methods and integer formats, against numpy, brute force and the ONNX reference."""
 
 import numpy as np
 import pytest
@@ -6,15 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
+from benchmarks.brute_force import HEAVY_TAILS, brute_force_kl, brute_force_tvm, draw
 from onnxq.numerics.entropy import kl_threshold, tvm_kl_threshold
-from onnxq.numerics.grid import INT8, Grid, covering_scale
 from onnxq.numerics.histogram import Histogram
-from onnxq.numerics.metrics import assured_decibels, is_worse
+from onnxq.numerics.integer_format import INT8, IntegerFormat
+from onnxq.numerics.metrics import is_worse, sqnr_lower_bound
 from onnxq.numerics.moments import Moments
 from onnxq.numerics.ranges import threshold
-from onnxq.numerics.rounding import compensated_levels, feedback_of
+from onnxq.numerics.rounding import compensated_levels, error_feedback
+from onnxq.numerics.scale import Granularity, OperandSpec, covering_scale
 from onnxq.numerics.weight_ranges import choose_weight_scale
-from tests.brute_force import HEAVY_TAILS, brute_force_kl, brute_force_tvm, draw
 from tests.nets import F32, Net, normal
 
 heavy_tails = pytest.mark.parametrize("kind", HEAVY_TAILS)
@@ -87,9 +88,9 @@ def test_histograms_merge_exactly(seed, size, order, cut):
     assert merged.total == pytest.approx(values.size, rel=0.01)
 
 
-@given(st.floats(-50, 1), st.floats(0.01, 50), st.sampled_from([INT8, Grid("uint8", 0, 255, 8, True)]))
+@given(st.floats(-50, 1), st.floats(0.01, 50), st.sampled_from([INT8, IntegerFormat("uint8", 0, 255, 8, True)]))
 def test_quantizing_is_the_onnx_specs(low, high, grid):
-    scale, values = covering_scale(low, high, grid, "max"), np.append(30 * normal(200), F32(0))
+    scale, values = covering_scale(low, high, OperandSpec(grid), "max"), np.append(30 * normal(200), F32(0))
     net = Net(19)
     levels = net.op("QuantizeLinear", net.input([201]), scale.step, scale.zero_point.astype(grid.dtype))
     model = net.model(net.op("DequantizeLinear", levels, scale.step, scale.zero_point.astype(grid.dtype)))
@@ -98,8 +99,10 @@ def test_quantizing_is_the_onnx_specs(low, high, grid):
 
 
 def test_weight_scales():
-    weight, grid = draw("student", (8, 2000)), Grid("int4", -7, 7, 4)
-    by_max, by_mse, by_power = (choose_weight_scale(weight, 0, grid, method) for method in ("max", "mse", "power2"))
+    weight, grid = draw("student", (8, 2000)), IntegerFormat("int4", -7, 7, 4)
+    by_max, by_mse, by_power = (
+        choose_weight_scale(weight, OperandSpec(grid, Granularity(0)), method) for method in ("max", "mse", "power2")
+    )
     np.testing.assert_allclose(by_max.step, np.abs(weight).max(1) / 7, rtol=1e-6)
     assert np.square(by_mse.round_trip(weight) - weight).sum() < np.square(by_max.round_trip(weight) - weight).sum() / 2
     np.testing.assert_array_equal(by_power.step * 8, 2 ** np.ceil(np.log2(np.abs(weight).max(1))))
@@ -117,7 +120,7 @@ def test_moments_are_numpys_in_any_grouping():
 
 def test_compensated_rounding_is_gptq():
     inputs, exact = normal(500, 40) @ normal(40, 40, seed=2), 20 * normal(8, 40, seed=3)
-    order, feedback = feedback_of(np.cov(inputs.T)[None], 0, 0)
+    order, feedback = error_feedback(np.cov(inputs.T)[None], 0, 0)
     levels = compensated_levels(exact[None], order, feedback, INT8)[0]
 
     # The paper's own form, which inverts what remains of the Hessian at every step.
@@ -140,14 +143,14 @@ def test_the_assured_sqnr_is_one_and_a_half_bootstrap_errors_down(seed):
     draws = rng.integers(200, size=(2000, 200))
     spread = np.std(noises[draws].sum(1) / signals[draws].sum(1))
     expected = -10 * np.log10(noises.sum() / signals.sum() + 1.5 * spread)
-    assert assured_decibels(noises, signals) == pytest.approx(expected, abs=0.05)
+    assert sqnr_lower_bound(noises, signals) == pytest.approx(expected, abs=0.05)
 
 
 def test_the_assured_sqnr_of_runs_that_differ_only_in_length_has_no_margin():
     signals = np.arange(1.0, 20)
-    assert assured_decibels(signals / 100, signals) == pytest.approx(20)
-    assert assured_decibels(np.array([0.01]), np.ones(1)) == pytest.approx(20)
-    assert assured_decibels(np.array([np.inf, np.nan]), np.ones(2)) == -np.inf
+    assert sqnr_lower_bound(signals / 100, signals) == pytest.approx(20)
+    assert sqnr_lower_bound(np.array([0.01]), np.ones(1)) == pytest.approx(20)
+    assert sqnr_lower_bound(np.array([np.inf, np.nan]), np.ones(2)) == -np.inf
 
 
 def test_a_loss_counts_only_beyond_chance():

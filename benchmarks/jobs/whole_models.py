@@ -7,15 +7,15 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks.stages import open_bench
-from onnxq.analysis.quantization import calibrate
-from onnxq.analysis.units import units_of
+from benchmarks.stages import first_stages
 from onnxq.passes.emit import emit
+from onnxq.pipeline.calibration import calibrate_model
+from onnxq.search.layer_groups import layer_groups
 
 if __name__ == "__main__":
-    bench = open_bench(Path(sys.argv[1]), method="percentile", remainder="fp32")
-    calibrated, figures = calibrate(bench), {}
-    for unit in units_of(calibrated.model, calibrated.plan):
-        variant, _ = emit(calibrated.model, unit.plan, calibrated.solution, calibrated.recipe)
-        figures[unit.names[0]] = bench.judge.score(variant).sqnr_db
+    prepared, split = first_stages(Path(sys.argv[1]), method="percentile", remainder="fp32")
+    candidate, figures = calibrate_model(prepared, split)[0], {}
+    for group in layer_groups(candidate.model, candidate.plan):
+        variant, _ = emit(candidate.model, group.plan, candidate.solution, candidate.recipe)
+        figures[group.names[0]] = split.evaluator.score(variant).sqnr_db
     Path(sys.argv[2]).write_text(json.dumps(figures))

@@ -1,1 +1,1 @@
-"""The public functions, one file each. `onnxq` exports them."""
+"""The public functions, which `onnxq` exports. They check arguments, load files and call `pipeline`."""

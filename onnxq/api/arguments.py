@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxq.analysis.tally import Judging, Metric
 from onnxq.data.labels import read_labels
 from onnxq.errors import Error
+from onnxq.evaluation.criteria import Criteria, Metric
 from onnxq.files import PathLike, read_text
 from onnxq.formats.exports import parse_cache
 from onnxq.formats.table import LARGEST_BYTES, Table, parse_table, table_of
@@ -15,13 +15,15 @@ from onnxq.formats.table import LARGEST_BYTES, Table, parse_table, table_of
 OpLibraries = PathLike | Sequence[PathLike] | None
 
 
-def judging_of(labels: Any, output_mask: str | None, metric: Metric | None) -> Judging:
+def criteria_of(labels: Any, output_mask: str | None, metric: Metric | None) -> Criteria:
+    """The criteria that the API's keywords stand for, with the labels read."""
     if metric is not None and not callable(metric):
         raise Error(f"metric: got {type(metric).__name__}, expected a function of two lists of outputs")
-    return Judging(None if labels is None else read_labels(labels), output_mask, metric)
+    return Criteria(None if labels is None else read_labels(labels), output_mask, metric, paths_among(labels))
 
 
 def paths_among(*arguments: Any) -> list[Path]:
+    """The arguments that name a file."""
     return [Path(argument) for argument in arguments if isinstance(argument, str | os.PathLike)]
 
 

@@ -1,16 +1,20 @@
 """`onnxq.compare`."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from onnxq.analysis.bench import open_samples
-from onnxq.analysis.compare import compare_models, require_same_inputs
-from onnxq.analysis.comparison import Comparison, Gates
-from onnxq.analysis.tally import Metric
-from onnxq.api.arguments import OpLibraries, judging_of, paths_among
+from onnxq.api.arguments import OpLibraries, criteria_of
+from onnxq.evaluation.compare import compare_models, require_same_inputs
+from onnxq.evaluation.criteria import Gates, Metric
 from onnxq.graph.functions import inline_local_functions
 from onnxq.graph.load import ModelSource, load
-from onnxq.passes.prepare import runnable
+from onnxq.passes.existing import existing_rows
+from onnxq.passes.prepare import for_inspection, runnable
+from onnxq.pipeline.data_split import open_samples
+from onnxq.report.html import comparison_page
+from onnxq.results.comparison import Comparison
+from onnxq.results.details import ReportDetails
 from onnxq.runtime.session import Runtime
 
 
@@ -34,14 +38,20 @@ def compare(
 
     A gate that fails raises nothing: see the result's `passed` and `failures`.
     """
-    gates, judging = Gates(min_sqnr, min_agreement, max_drop, min_metric), judging_of(labels, output_mask, metric)
-    gates.require_means(labels is not None, metric is not None)
+    gates, criteria = Gates(min_sqnr, min_agreement, max_drop, min_metric), criteria_of(labels, output_mask, metric)
+    gates.require_inputs(labels is not None, metric is not None)
     runtime = Runtime.named(provider, op_library)
     first, second = runnable(load(fp32, "the FP32 model")), runnable(load(quantized, "the quantized model"))
     require_same_inputs(first, second)
     if layers:
         first, second = inline_local_functions(first), inline_local_functions(second)
-    samples = open_samples(data, first, runtime, False, paths_among(labels))
-    result = compare_models(first, second, samples.batched(samples), runtime, judging, layers)
-    judging.require_label_count(samples)
-    return replace(result, left_over_samples=samples.reading.left_over, failures=gates.failures(result))
+    samples = open_samples(data, first, runtime, False, criteria.label_files)
+    result = compare_models(first, second, samples.batched(samples), runtime, criteria, layers)
+    criteria.require_label_count(samples)
+    return replace(result, left_over_samples=samples.profile.left_over, failures=gates.failures(result))
+
+
+def comparison_html(fp32: Path, quantized: Path, result: Comparison) -> str:
+    """The report of a comparison of two files."""
+    details = ReportDetails(existing_rows(for_inspection(load(quantized))), depth=result.layers)
+    return comparison_page(fp32.name, quantized.name, result, details)

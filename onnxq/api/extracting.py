@@ -11,15 +11,13 @@ from onnxq.errors import Error
 from onnxq.files import PathLike, bytes_writer, require_writable, write_together
 from onnxq.formats.exports import export_table
 from onnxq.formats.metadata import read_metadata
-from onnxq.formats.table import Table, TableRow
-from onnxq.graph.functions import inline_local_functions
+from onnxq.formats.table import Table
 from onnxq.graph.ir import Model
 from onnxq.graph.load import ModelSource, load
 from onnxq.graph.save import model_writers
-from onnxq.graph.shapes import infer_shapes
 from onnxq.graph.to_proto import to_proto
 from onnxq.passes.existing import existing_rows
-from onnxq.passes.prepare.constants import fold_constants
+from onnxq.passes.prepare import for_inspection
 from onnxq.passes.strip import strip_quantizers
 
 _TEXT_STARTS = (b"{", b"TRT-")
@@ -47,6 +45,7 @@ def strip(model: ModelSource, output: PathLike | None = None) -> onnx.ModelProto
 
 
 def write_stripped(model: ModelSource, output: PathLike | None) -> Model:
+    """`strip`, without making a ModelProto, which cannot hold over 2 GB."""
     stripped = strip_quantizers(load(model))
     if output is not None:
         writers = model_writers(stripped, Path(output))
@@ -62,19 +61,8 @@ def _is_text(path: Path) -> bool:
         return file.read(256).removeprefix(b"\xef\xbb\xbf").lstrip().upper().startswith(_TEXT_STARTS)
 
 
-def rows_in(source: ModelSource) -> list[TableRow]:
-    return existing_rows(_opened(source))
-
-
-def _opened(source: ModelSource) -> Model:
-    model = inline_local_functions(load(source))
-    fold_constants(model)
-    infer_shapes(model)
-    return model
-
-
 def _from_model(source: ModelSource) -> tuple[Table, list[Path]]:
-    model = _opened(source)
+    model = for_inspection(load(source))
     rows, metadata = existing_rows(model), read_metadata(model)
     if not rows:
         raise Error(f"{model.label}: got a model with no Q/DQ scales, expected a quantized one. Run `onnxq quantize`")

@@ -1,72 +1,27 @@
 """`onnxq.quantize`, and the two functions that look at what it would do: `plan` and `sensitivity`."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
-import onnx
-
-from onnxq.analysis.all_tensors import with_every_activation
-from onnxq.analysis.bench import Bench
-from onnxq.analysis.budget import meet_budget, rebuilding_recipe
-from onnxq.analysis.cluster import connected
-from onnxq.analysis.comparison import Gates
-from onnxq.analysis.details import Details, details_of
-from onnxq.analysis.finishing import Finished, finish
-from onnxq.analysis.frozen import inherited
-from onnxq.analysis.quantization import calibrate, first_start
-from onnxq.analysis.sensitivity import Sensitivity, rank_layers, require_ranking
-from onnxq.analysis.summary import PlanResult, Summary, plan_result
-from onnxq.analysis.tally import Metric
-from onnxq.api.arguments import OpLibraries, judging_of, paths_among, read_scales
+from onnxq.api.arguments import OpLibraries, criteria_of, paths_among, read_scales
+from onnxq.api.results import Quantized, SensitivityResult
 from onnxq.errors import Error
-from onnxq.files import PathLike, Writer, beside, bytes_writer, require_writable, write_together
-from onnxq.formats.statistics import Stats, read_stats
-from onnxq.formats.table import Table, table_bytes
+from onnxq.evaluation.criteria import Gates, Metric
+from onnxq.files import PathLike
+from onnxq.formats.statistics import SavedStatistics, read_stats
+from onnxq.formats.table import Table
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import QUANTIZER_OPS
 from onnxq.graph.load import ModelSource, load
-from onnxq.graph.save import model_writers
-from onnxq.graph.to_proto import to_proto
-from onnxq.passes.prepare import prepare
+from onnxq.pipeline.data_split import split_data
+from onnxq.pipeline.jobs import describe_plan, quantize_model, rank_model
+from onnxq.pipeline.preparation import prepare_verified
+from onnxq.pipeline.saved_scales import inherit_settings
 from onnxq.recipe import Recipe, checked_recipe, with_defaults
-from onnxq.recipe_file import recipe_text
+from onnxq.results.summary import PlanResult
+from onnxq.runtime.cluster import open_executor
 from onnxq.runtime.session import Runtime
-
-
-class Quantized:
-    """What `quantize` returns."""
-
-    def __init__(
-        self, finished: Finished, budget: Recipe | None, read: Sequence[Path], details: Callable[[], Details]
-    ) -> None:
-        self._model, self._read, self._details = finished.model, read, details
-        self.table: dict[str, Any] = finished.table.to_json()
-        """The scale table, as its JSON file holds it."""
-        self.summary: Summary = finished.summary
-        self.recipe = budget
-        """After a budget: the recipe that gives the same model with no search."""
-
-    @cached_property
-    def model(self) -> onnx.ModelProto:
-        """A copy: changes to it do not reach `save`."""
-        return to_proto(self._model)
-
-    def save(self, path: PathLike) -> None:
-        """Write the model, and beside it the scale table and a budget's recipe. They appear whole or not at all."""
-        self._save(Path(path), {})
-
-    def _save(self, path: Path, reports: dict[Path, Writer]) -> list[Path]:
-        writers = model_writers(self._model, path) | {
-            beside(path, ".scales.json"): bytes_writer(table_bytes(self.table))
-        }
-        if self.recipe is not None:
-            writers[beside(path, ".recipe.toml")] = bytes_writer(recipe_text(self.recipe).encode())
-        require_writable([*writers, *reports], self._read)
-        write_together(writers | reports)
-        return list(writers)
+from onnxq.search.sensitivity import require_ranking
 
 
 def quantize(
@@ -74,7 +29,7 @@ def quantize(
     data: Any = None,
     recipe: Recipe | None = None,
     *,
-    stats: PathLike | Stats | None = None,
+    stats: PathLike | SavedStatistics | None = None,
     scales: PathLike | dict[str, Any] | None = None,
     eval_data: Any = None,
     labels: Any = None,
@@ -93,7 +48,7 @@ def quantize(
     With a budget (`min_sqnr` and the next three), the least compute that meets it stays in float.
     """
     gates = Gates(min_sqnr, min_agreement, max_drop, min_metric)
-    gates.require_means(labels is not None, metric is not None)
+    gates.require_inputs(labels is not None, metric is not None)
     if data is None and eval_data is None and (gates or labels is not None):
         raise Error("got no samples, expected some to judge on. Give --eval-data or --data")
     if stats is not None and scales is not None:
@@ -101,29 +56,16 @@ def quantize(
     source, table = load(model), None if scales is None else read_scales(scales)
     saved = None if stats is None else read_stats(stats)
     recipe = _settled(source, recipe, output_mask, data is not None, saved is not None, table)
-    judging, runtime = judging_of(labels, recipe.output_mask, metric), Runtime.named(provider, op_library)
-    with connected(scheduler) as cluster:
-        read = [*source.files, *paths_among(labels, stats, scales)]
-        bench = Bench(source, prepare(source, recipe), recipe, runtime, cluster, read)
-        bench.take_samples(data, eval_data, judging, bool(gates), paths_among(labels))
-        calibrated, ranking = calibrate(bench, table, saved), None
-        bench.require_label_count()
-        if gates:
-            calibrated, finished, ranking = meet_budget(bench, calibrated, gates, partial(finish, bench, stats=saved))
-        else:
-            finished = finish(bench, calibrated, saved)
-        if recipe.all_tensors:
-            finished = replace(finished, table=with_every_activation(bench, finished.table, table, saved))
-    bench.cluster = None
-    details = partial(details_of, bench, calibrated, finished, ranking)
-    return Quantized(finished, rebuilding_recipe(bench, calibrated) if gates else None, bench.files, details)
+    criteria, runtime = criteria_of(labels, recipe.output_mask, metric), Runtime.named(provider, op_library)
+    with open_executor(runtime, scheduler) as executor:
+        split = split_data(source, recipe, data, eval_data, criteria, executor, searching=bool(gates))
+        outcome = quantize_model(prepare_verified(source, recipe, split.evaluator), split, gates, table or saved)
+    return Quantized(outcome, [*source.files, *split.files, *paths_among(stats, scales)])
 
 
 def plan(model: ModelSource, recipe: Recipe | None = None) -> PlanResult:
     """What would be INT8, what would not, and why. It needs no data."""
-    source, recipe = load(model), with_defaults(recipe)
-    bench = Bench(source, prepare(source, recipe), recipe)
-    return plan_result(bench.prepared, first_start(bench).plan, recipe)
+    return describe_plan(load(model), with_defaults(recipe))
 
 
 def sensitivity(
@@ -132,7 +74,7 @@ def sensitivity(
     recipe: Recipe | None = None,
     *,
     rank_by: str | None = None,
-    stats: PathLike | Stats | None = None,
+    stats: PathLike | SavedStatistics | None = None,
     eval_data: Any = None,
     labels: Any = None,
     output_mask: str | None = None,
@@ -140,7 +82,7 @@ def sensitivity(
     provider: str | None = None,
     op_library: OpLibraries = None,
     scheduler: str | None = None,
-) -> Sensitivity:
+) -> SensitivityResult:
     """Rank the layers by the error at the model's outputs when only that one is quantized, most harmful first.
 
     `rank_by` is "sqnr", "agreement", "accuracy" or "metric". The default is "metric" if one is given, else "sqnr".
@@ -151,15 +93,11 @@ def sensitivity(
         raise Error("got no samples, expected some to run the model on. Give --data")
     source, saved = load(model), None if stats is None else read_stats(stats)
     recipe = replace(_settled(source, recipe, output_mask, data is not None, True, None), remainder="fp32")
-    judging, runtime = judging_of(labels, recipe.output_mask, metric), Runtime.named(provider, op_library)
-    with connected(scheduler) as cluster:
-        bench = Bench(source, prepare(source, recipe), recipe, runtime, cluster)
-        bench.take_samples(data, eval_data, judging, True, paths_among(labels))
-        calibrated = calibrate(bench, None, saved)
-        bench.require_label_count()
-        ranking = rank_layers(bench, calibrated, rank_by)
-    bench.cluster = None
-    return replace(ranking, _details=partial(details_of, bench, calibrated, None, ranking))
+    criteria, runtime = criteria_of(labels, recipe.output_mask, metric), Runtime.named(provider, op_library)
+    with open_executor(runtime, scheduler) as executor:
+        split = split_data(source, recipe, data, eval_data, criteria, executor, searching=True)
+        ranking, details = rank_model(prepare_verified(source, recipe, split.evaluator), split, saved, rank_by)
+    return SensitivityResult.of(ranking, source.name, details)
 
 
 def _settled(
@@ -167,7 +105,7 @@ def _settled(
 ) -> Recipe:
     recipe = checked_recipe(recipe)
     if table is not None:
-        recipe = inherited(recipe, table)
+        recipe = inherit_settings(recipe, table)
     elif recipe.refresh_weight_scales:
         raise Error("--refresh-weight-scales is about a table's scales. Give --scales, or drop it")
     if recipe.remainder == "fp16" and not (has_data or has_stats):

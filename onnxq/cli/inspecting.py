@@ -10,7 +10,7 @@ import click
 import onnxq
 from onnxq.cli import options as shared
 from onnxq.errors import Error
-from onnxq.files import bytes_writer, json_writer, write_together
+from onnxq.files import json_writer, text_writer, write_together
 from onnxq.targets import TARGETS
 
 
@@ -25,6 +25,7 @@ from onnxq.targets import TARGETS
 @shared.html_option
 def compare(fp32: Path, quantized: Path, json_path: Path | None, html_path: Path | None, **options: Any) -> None:
     """Measure how far one model's outputs are from another's. A gate that fails gives exit status 1."""
+    from onnxq.api.comparing import comparison_html
     from onnxq.report.terminal import comparison_text
 
     shared.require_outputs(options, [json_path, html_path], fp32, quantized)
@@ -33,12 +34,7 @@ def compare(fp32: Path, quantized: Path, json_path: Path | None, html_path: Path
     data = shared.required_data(options, "eval_data" if options["eval_data"] else "data")
     given = shared.picked(options, "labels", "output_mask", *shared.GATES, "provider", "op_library")
     result = onnxq.compare(fp32, quantized, data, layers=options["layers"] or html_path is not None, **given)
-    pages = {}
-    if html_path is not None:
-        from onnxq.api.extracting import rows_in
-        from onnxq.report.html import comparison_page
-
-        pages[html_path] = comparison_page(fp32.name, quantized.name, result, rows_in(quantized))
+    pages = {} if html_path is None else {html_path: comparison_html(fp32, quantized, result)}
     _report(result, comparison_text(result, options["layers"]), json_path, pages)
     if not result.passed:
         sys.exit(1)
@@ -88,18 +84,8 @@ def sensitivity(model: Path, json_path: Path | None, html_path: Path | None, **o
     from onnxq.report.terminal import sensitivity_text
 
     shared.require_outputs(options, [json_path, html_path], model)
-    result = onnxq.sensitivity(
-        model,
-        shared.data_of(options),
-        shared.recipe_of(options),
-        eval_data=shared.data_of(options, "eval_data"),
-        **shared.picked(options, "rank_by", "stats", "labels", *shared.RUNNING),
-    )
-    pages = {}
-    if html_path is not None and result._details is not None:
-        from onnxq.report.html import sensitivity_page
-
-        pages[html_path] = sensitivity_page(model.name, result, result._details())
+    result = onnxq.sensitivity(model, **shared.job_arguments(options, "rank_by"))
+    pages = {} if html_path is None else {html_path: result.to_html()}
     _report(result, sensitivity_text(result), json_path, pages)
 
 
@@ -110,7 +96,7 @@ def _named_shape(text: str) -> tuple[str, list[int]]:
     return name, [int(length) for length in lengths.split("x")]
 
 
-def _report(result: Any, text: str, json_path: Path | None, pages: Mapping[Path, bytes] = {}) -> None:
-    writers = {path: bytes_writer(page) for path, page in pages.items()}
+def _report(result: Any, text: str, json_path: Path | None, pages: Mapping[Path, str] = {}) -> None:
+    writers = {path: text_writer(page) for path, page in pages.items()}
     write_together(writers | ({} if json_path is None else {json_path: json_writer(result.to_json())}))
     click.echo(text)

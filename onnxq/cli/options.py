@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from onnxq.data.options import Data
+from onnxq.data.options import PREPROCESSING, Data
 from onnxq.errors import Error
 from onnxq.files import require_writable
-from onnxq.recipe import KL_VARIANTS, METHODS, PREPROCESSING, REFINEMENTS, WEIGHT_SCALES, Recipe
+from onnxq.recipe import KL_VARIANTS, METHODS, REFINEMENTS, WEIGHT_SCALES, Recipe
 from onnxq.targets import TARGETS
 
 Options = dict[str, Any]
@@ -20,7 +20,7 @@ FILE = click.Path(path_type=Path, readable=False)
 
 
 class Numbers(click.ParamType):  # type: ignore[type-arg]
-    """Such as 0.5, or 0.485,0.456,0.406, or 480x640."""
+    """An option of one or more numbers, such as 0.5, or 0.485,0.456,0.406, or 480x640."""
 
     def __init__(self, kind: type, name: str) -> None:
         self._kind, self.name = kind, name
@@ -94,7 +94,10 @@ GATES = ("min_sqnr", "min_agreement", "max_drop")
 
 
 def data_of(options: Options, key: str = "data") -> Data | None:
-    """--max-samples is about --data alone, and image options are about whichever of the two holds images."""
+    """The samples that `--data` or `--eval-data` names, with the options for reading them.
+
+    --max-samples is about --data alone, and image options are about whichever of the two holds images.
+    """
     source = options.get(key)
     if source is None:
         return None
@@ -107,23 +110,32 @@ def data_of(options: Options, key: str = "data") -> Data | None:
 
 
 def required_data(options: Options, key: str = "data") -> Data:
+    """`data_of`, for a command that cannot do without samples."""
     if (data := data_of(options, key)) is None:
         raise Error("got no samples, expected some to run the model on. Give --data")
     return data
 
 
 def recipe_of(options: Options) -> Recipe:
+    """The recipe file's settings, with the flags on top."""
     given = {field.name: options.get(field.name) for field in fields(Recipe)}
     flags = {name: value for name, value in given.items() if value not in (None, ())}
     return Recipe(**flags) if options["recipe"] is None else Recipe.load(options["recipe"], **flags)
 
 
 def picked(options: Options, *names: str) -> Options:
+    """The options with these names."""
     return {name: options[name] for name in names}
 
 
 def require_outputs(options: Options, outputs: list[Path | None], *models: Path) -> None:
-    """Before the work, so that a wrong name does not cost a long run."""
+    """Refuse output paths that cannot be written, before the work, so that a wrong name costs no long run."""
     named = [options.get(key) for key in ("data", "eval_data", "labels", "stats", "scales", "recipe")]
     inputs = [*models, *(Path(name) for name in named if name is not None)]
     require_writable([path for path in outputs if path is not None], inputs)
+
+
+def job_arguments(options: Options, *names: str) -> Options:
+    """The samples, the recipe and the runtime of `quantize` and `sensitivity`, and these other options."""
+    given = {"data": data_of(options), "recipe": recipe_of(options), "eval_data": data_of(options, "eval_data")}
+    return given | picked(options, "stats", "labels", *RUNNING, *names)

@@ -7,7 +7,7 @@ import click
 
 import onnxq
 from onnxq.cli import options as shared
-from onnxq.files import beside, bytes_writer, json_writer
+from onnxq.files import beside
 
 
 @click.command()
@@ -32,20 +32,8 @@ def quantize(model: Path, output: Path | None, json_path: Path | None, html_path
     has_budget = any(options[gate] is not None for gate in shared.GATES)
     extras = [beside(output, ".scales.json"), beside(output, ".recipe.toml") if has_budget else None]
     shared.require_outputs(options, [output, *extras, json_path, html_path], model)
-    result = onnxq.quantize(
-        model,
-        shared.data_of(options),
-        shared.recipe_of(options),
-        eval_data=shared.data_of(options, "eval_data"),
-        **shared.picked(options, "stats", "scales", "labels", *shared.GATES, *shared.RUNNING),
-    )
-    reports = {} if json_path is None else {json_path: json_writer(result.summary.to_json())}
-    if html_path is not None:
-        from onnxq.report.html import quantization_page
-
-        reports[html_path] = bytes_writer(quantization_page(model.name, result.summary, result._details()))
-    written = result._save(output, reports)
-    click.echo(summary_text(result.summary, result._model.files, output, [*written, *reports]))
+    result = onnxq.quantize(model, **shared.job_arguments(options, "scales", *shared.GATES))
+    click.echo(summary_text(result.summary, result.save(output, json=json_path, html=html_path)))
 
 
 @click.command()

@@ -21,6 +21,8 @@ _output = click.option("-o", "--output", type=shared.FILE, required=True, help="
 @click.option("--all-tensors", is_flag=True, help="Also for the activations that no rule quantizes.")
 def calibrate(model: Path, output: Path, shard: str, **options: Any) -> None:
     """Save statistics, for `quantize --stats` to try any method on."""
+    from onnxq.report.wording import left_over_note
+
     numbers = re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard)
     if numbers is None or not 1 <= int(numbers[1]) <= int(numbers[2]):
         raise Error(f"--shard: got {shard!r}, expected I/N with I from 1 to N, such as 1/4")
@@ -28,10 +30,7 @@ def calibrate(model: Path, output: Path, shard: str, **options: Any) -> None:
     given = shared.picked(options, "all_tensors", *shared.RUNNING)
     stats = onnxq.calibrate(model, shared.required_data(options), shard=(int(numbers[1]), int(numbers[2])), **given)
     stats.save(output)
-    unused = (
-        f". {stats._left_over} more were NOT USED: they do not fill the model's fixed batch" if stats._left_over else ""
-    )
-    click.echo(f"Wrote {printable(output)}: statistics of {stats.samples} samples{unused}")
+    click.echo(f"Wrote {printable(output)}: statistics of {stats.samples} samples{left_over_note(stats.left_over)}")
 
 
 @click.command()

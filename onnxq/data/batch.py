@@ -1,6 +1,6 @@
-"""What a model runs on at one time, and joining such batches into larger ones."""
+"""Samples as a source yields them, and as the batches that a model runs on."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Batch:
+    """The inputs for one run of a model, and where in the data they are from."""
+
     feed: dict[str, Any]
     count: int
     first: int
@@ -25,6 +27,7 @@ class Batch:
 
 
 def joinable_groups(batches: Iterable[Batch], size: int) -> Iterator[list[Batch]]:
+    """Runs of up to `size` neighbouring batches that can be joined."""
     group: list[Batch] = []
     for batch in batches:
         if group and not can_join(group[0], batch):
@@ -39,6 +42,7 @@ def joinable_groups(batches: Iterable[Batch], size: int) -> Iterator[list[Batch]
 
 
 def can_join(first: Batch, second: Batch) -> bool:
+    """Whether two batches have the same shapes, and the same values in the inputs that have no batch axis."""
     return bool(first.stacked) and first.stacked == second.stacked and all(
         values.shape == second.feed[name].shape if name in first.stacked else np.array_equal(values, second.feed[name])
         for name, values in first.feed.items()
@@ -46,8 +50,21 @@ def can_join(first: Batch, second: Batch) -> bool:
 
 
 def joined(group: list[Batch]) -> Batch:
+    """One batch of all the samples in a group."""
     head = group[0]
     if len(group) == 1:
         return head
     rows = {name: np.concatenate([batch.feed[name] for batch in group]) for name in head.stacked}
     return Batch(head.feed | rows, sum(batch.count for batch in group), head.first, head.origin)
+
+
+@dataclass(frozen=True)
+class RawFeed:
+    """Arrays as the user gave them, before they are fitted to the model's inputs."""
+
+    values: Mapping[str, Any] | Sequence[Any]
+    """By input name, or in the order of the inputs."""
+    origin: str
+    """What messages call it."""
+    is_stack: bool = False
+    """Whether it is the whole data set, so that axis 0 is known to run over samples."""

@@ -1,4 +1,4 @@
-"""Matching a record's arrays to a model's inputs: names, types and shapes."""
+"""Matching a raw feed's arrays to a model's inputs: names, types and shapes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from onnxq.data.batch import RawFeed
 from onnxq.data.numpy_files import StoredArray
-from onnxq.data.record import Record
 from onnxq.errors import Error, nearest, one_line, quoted
 from onnxq.graph.ir import Tensor
-from onnxq.graph.shapes import conflict, shape_text
+from onnxq.graph.shapes import shape_text, shapes_conflict
 from onnxq.numerics.arrays import Array
 
 
 @dataclass(frozen=True)
-class Column:
-    """The values that one record holds for one input."""
+class InputValues:
+    """The values that a raw feed holds for one input."""
 
     tensor: Tensor
     values: Array | StoredArray
@@ -57,35 +57,35 @@ class Column:
         return converted
 
 
-def columns_of(record: Record, inputs: Sequence[Tensor]) -> tuple[list[Column], dict[str, Any]]:
-    """The record's tensors, and its sequences, maps and optional values, which are passed on as they are."""
-    given = _by_name(record, inputs)
-    columns = [_column(tensor, given[tensor.name], record.origin) for tensor in inputs if tensor.dtype is not None]
+def input_values(raw: RawFeed, inputs: Sequence[Tensor]) -> tuple[list[InputValues], dict[str, Any]]:
+    """A raw feed's tensors, and its sequences, maps and optional values, which are passed on as they are."""
+    given = _by_name(raw, inputs)
+    columns = [_column(tensor, given[tensor.name], raw.origin) for tensor in inputs if tensor.dtype is not None]
     return columns, {tensor.name: given.get(tensor.name) for tensor in inputs if tensor.dtype is None}
 
 
-def _by_name(record: Record, inputs: Sequence[Tensor]) -> Mapping[str, Any]:
+def _by_name(raw: RawFeed, inputs: Sequence[Tensor]) -> Mapping[str, Any]:
     names = [tensor.name for tensor in inputs]
-    if not isinstance(record.values, Mapping):
-        if len(record.values) < len(inputs):
+    if not isinstance(raw.values, Mapping):
+        if len(raw.values) < len(inputs):
             raise Error(
-                f"{record.origin}: got {len(record.values)} unnamed array(s), expected the inputs {quoted(names)}. "
+                f"{raw.origin}: got {len(raw.values)} unnamed array(s), expected the inputs {quoted(names)}. "
                 "Give an .npz or a dict, keyed by input"
             )
-        return dict(zip(names, record.values, strict=False))
+        return dict(zip(names, raw.values, strict=False))
     for tensor in inputs:
         optional = tensor.declared is not None and tensor.declared.type.HasField("optional_type")
-        if tensor.name not in record.values and not optional:
-            spare = [str(name) for name in record.values if name not in names]
+        if tensor.name not in raw.values and not optional:
+            spare = [str(name) for name in raw.values if name not in names]
             fix = f"Rename {nearest(tensor.name, spare, 1)} if that is it" if spare else "Add it"
             raise Error(
-                f"{record.origin}: input {tensor.name!r} is missing: got {quoted(record.values)}, "
+                f"{raw.origin}: input {tensor.name!r} is missing: got {quoted(raw.values)}, "
                 f"expected {quoted(names)}. {fix}"
             )
-    return record.values
+    return raw.values
 
 
-def _column(tensor: Tensor, given: Any, origin: str) -> Column:
+def _column(tensor: Tensor, given: Any, origin: str) -> InputValues:
     where = f"{origin}: input {tensor.name!r}"
     values = given if isinstance(given, StoredArray) else _as_array(given, where)
     assert tensor.dtype is not None
@@ -99,12 +99,12 @@ def _column(tensor: Tensor, given: Any, origin: str) -> Column:
             "apply the model's preprocessing and save the result as floats"
         )
     shape, wanted = values.shape, tensor.shape
-    if wanted is None or (len(shape) == len(wanted) and not conflict(shape[1:], wanted[1:])):
-        return Column(tensor, values, origin, 0)
-    if shape and not conflict(shape[1:], wanted):
-        return Column(tensor, values, origin, 1)
-    if wanted and not conflict(shape, wanted[1:]):
-        return Column(tensor, values, origin, -1)
+    if wanted is None or (len(shape) == len(wanted) and not shapes_conflict(shape[1:], wanted[1:])):
+        return InputValues(tensor, values, origin, 0)
+    if shape and not shapes_conflict(shape[1:], wanted):
+        return InputValues(tensor, values, origin, 1)
+    if wanted and not shapes_conflict(shape, wanted[1:]):
+        return InputValues(tensor, values, origin, -1)
     raise Error(f"{where}: got shape {shape_text(shape)}, expected {shape_text(wanted)}. {_shape_fix(shape, tensor)}")
 
 
@@ -118,6 +118,6 @@ def _as_array(value: Any, where: str) -> Array:
 def _shape_fix(shape: Sequence[int], tensor: Tensor) -> str:
     if len(shape) == tensor.rank == 4 and tensor.shape:
         for order, found, wanted in (((0, 3, 1, 2), "NHWC", "NCHW"), ((0, 2, 3, 1), "NCHW", "NHWC")):
-            if not conflict([shape[axis] for axis in order[1:]], tensor.shape[1:]):
+            if not shapes_conflict([shape[axis] for axis in order[1:]], tensor.shape[1:]):
                 return f"The data looks {found} and the model takes {wanted}: apply transpose{order}"
     return "Give samples of the model's shape, stacked along axis 0"

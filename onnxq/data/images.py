@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from onnxq.data.batch import RawFeed
 from onnxq.data.numpy_files import StoredArray
 from onnxq.data.options import Data, as_tuple
-from onnxq.data.record import Record
 from onnxq.errors import Error, one_line, quoted
 from onnxq.graph.ir import Tensor
 from onnxq.graph.shapes import shape_text
@@ -21,7 +21,8 @@ _IMAGENET_MARGIN = 256 / 224
 _LETTERBOX_GREY = 114
 
 
-def read_images(paths: Sequence[Path], data: Data, inputs: Sequence[Tensor]) -> Iterator[Record]:
+def read_images(paths: Sequence[Path], data: Data, inputs: Sequence[Tensor]) -> Iterator[RawFeed]:
+    """A raw feed for each image, resized and normalized for the model's one input."""
     tensor, channel_axis = _image_input(inputs)
     channels = tensor.dim(channel_axis) or 3
     height, width = _size(tensor, channel_axis, data)
@@ -44,11 +45,11 @@ def read_images(paths: Sequence[Path], data: Data, inputs: Sequence[Tensor]) -> 
     shape = (1, channels, height, width) if channel_axis == -3 else (1, height, width, channels)
     for path in paths:
         lazy = _Undecoded(partial(decode, path), shape, np.uint8 if takes_bytes else np.float32)
-        yield Record({tensor.name: lazy}, str(path))
+        yield RawFeed({tensor.name: lazy}, str(path))
 
 
 class _Undecoded(StoredArray):
-    """So that an image which belongs to another shard costs nothing."""
+    """An image that is decoded only when read, so that one of another shard costs nothing."""
 
     def __init__(self, decode: Callable[[], Array], shape: tuple[int, ...], dtype: type) -> None:
         self._decode, self.shape, self.dtype = decode, shape, np.dtype(dtype)

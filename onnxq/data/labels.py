@@ -15,7 +15,7 @@ _LARGEST_BYTES = 1 << 28
 
 
 def read_labels(source: Any) -> Array:
-    """From a `.npy`, a text file with one class index a line, or an array."""
+    """Class indices, from a `.npy`, a text file with one on each line, or an array."""
     origin = "labels"
     if isinstance(source, str | os.PathLike):
         path, origin = Path(source), str(source)

@@ -1,10 +1,10 @@
-"""Telling along which inputs the samples of a record run, and how many of them one run takes."""
+"""Telling along which inputs the samples of a raw feed run, and how many of them one run takes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxq.data.fitting import Column
+from onnxq.data.fitting import InputValues
 from onnxq.errors import Error
 from onnxq.graph.shapes import shape_text
 
@@ -13,13 +13,17 @@ RowTest = Callable[[dict[str, Any], Sequence[str]], bool]
 
 
 @dataclass
-class Layout:
+class SampleLayout:
+    """How raw feeds divide into samples for one model."""
+
     rows_are_samples: RowTest | bool
-    """A test, until it has been asked once."""
+    """Whether axis 0 indexes samples. A callable until it is first needed."""
     fixed_batch: int = 1
 
-    def cuts(self, columns: list[Column], is_stack: bool, first: int) -> tuple[dict[str, tuple[Column, int]], int]:
-        """The columns that are cut along axis 0, each with the rows that one run takes, and the number of runs."""
+    def cuts(
+        self, columns: list[InputValues], is_stack: bool, first: int
+    ) -> tuple[dict[str, tuple[InputValues, int]], int]:
+        """The inputs that are cut along axis 0, each with the rows that one run takes, and the number of runs."""
         stacked = [column for column in columns if column.extra_axes > 0 and column.rows != 1]
         rowed = [column for column in columns if column.extra_axes <= 0 and (column.values.shape or column.extra_axes)]
         free = [column for column in rowed if column.tensor.dim(0) is None]
@@ -50,8 +54,11 @@ class Layout:
         cut = [*stacked, *by_row]
         return {column.tensor.name: (column, column.rows // max(int(count), 1)) for column in cut}, int(count)
 
-    def _is_batch(self, free: list[Column], columns: list[Column], is_stack: bool, first: int) -> bool:
-        """Axis 0 of one feed may be time, or be tied to a state's other axis. Only running the model can tell."""
+    def _is_batch(self, free: list[InputValues], columns: list[InputValues], is_stack: bool, first: int) -> bool:
+        """Whether axis 0 runs over samples.
+
+        Axis 0 of one feed may be time, or be tied to a state's other axis. Only running the model can tell.
+        """
         if is_stack:
             return True
         if not isinstance(self.rows_are_samples, bool):
@@ -61,12 +68,12 @@ class Layout:
         return self.rows_are_samples
 
 
-def _share_axis_name(columns: list[Column]) -> bool:
+def _share_axis_name(columns: list[InputValues]) -> bool:
     names = {column.tensor.shape[0] if column.tensor.shape else None for column in columns}
     return len(names) == 1 and None not in names
 
 
-def _uneven(columns: list[Column]) -> Error:
+def _uneven(columns: list[InputValues]) -> Error:
     got = ", ".join(f"{shape_text(column.values.shape)} for {column.tensor.name!r}" for column in columns)
     wanted = ", ".join(shape_text(column.tensor.shape) for column in columns)
     return Error(f"{columns[0].origin}: got {got}, expected the same number of samples along axis 0 of each: {wanted}")

@@ -12,7 +12,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from onnxq.data.record import Record
+from onnxq.data.batch import RawFeed
 from onnxq.errors import Error, one_line
 from onnxq.numerics.arrays import Array
 
@@ -54,7 +54,8 @@ class StoredArray:
             return np.frombuffer(self._file.read(count * self.dtype.itemsize), self.dtype, count)
 
 
-def read_numpy_file(path: Path, is_stack: bool) -> Iterator[Record]:
+def read_numpy_file(path: Path, is_stack: bool) -> Iterator[RawFeed]:
+    """The one raw feed in a `.npy` or an `.npz`, which stays open while it is in use."""
     with ExitStack() as stack:
         with _reading(str(path)):
             if path.suffix.lower() == ".npy":
@@ -64,7 +65,7 @@ def read_numpy_file(path: Path, is_stack: bool) -> Iterator[Record]:
                 members = {name[:-4]: archive.open(name) for name in archive.namelist() if name.endswith(".npy")}
                 values = {name: StoredArray(stack.enter_context(file), str(path)) for name, file in members.items()}
         unnamed = values and list(values) == [f"arr_{index}" for index in range(len(values))]
-        yield Record(list(values.values()) if unnamed else values, str(path), is_stack)
+        yield RawFeed(list(values.values()) if unnamed else values, str(path), is_stack)
 
 
 @contextmanager

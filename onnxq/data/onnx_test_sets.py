@@ -9,23 +9,25 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from onnxq.data.record import Record
+from onnxq.data.batch import RawFeed
 from onnxq.errors import Error, one_line
 from onnxq.graph.ir import Tensor
 from onnxq.numerics.arrays import Array
 
 
 def is_test_input(path: Path) -> bool:
+    """Whether a file is named like an input of an ONNX test set."""
     return re.fullmatch(r"input_\d+\.pb", path.name) is not None
 
 
-def read_test_sets(paths: Sequence[Path], inputs: Sequence[Tensor]) -> Iterator[Record]:
+def read_test_sets(paths: Sequence[Path], inputs: Sequence[Tensor]) -> Iterator[RawFeed]:
+    """A raw feed for each folder of `input_K.pb` files."""
     names = {tensor.name for tensor in inputs}
     for folder, files in itertools.groupby(paths, lambda path: path.parent):
         stored = [_read(path) for path in files]
         # The format goes by position, and many writers leave the names empty or stale.
         named = names.issuperset(name for name, _ in stored)
-        yield Record(dict(stored) if named else [values for _, values in stored], str(folder))
+        yield RawFeed(dict(stored) if named else [values for _, values in stored], str(folder))
 
 
 def _read(path: Path) -> tuple[str, Array]:

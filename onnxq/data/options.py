@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from onnxq.errors import Error, quoted
-from onnxq.recipe import PREPROCESSING
 
+PREPROCESSING = ("imagenet", "yolo")
 _LARGEST_IMAGE_SIDE = 16384
 
 
@@ -46,5 +46,6 @@ class Data:
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
+    """An option that may be absent, one number or several, as a tuple."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)

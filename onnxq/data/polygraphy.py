@@ -8,19 +8,20 @@ from typing import Any
 
 import ijson
 
+from onnxq.data.batch import RawFeed
 from onnxq.data.numpy_files import StoredArray
-from onnxq.data.record import Record
 from onnxq.errors import Error, one_line
 
 _CHUNK_BYTES = 1 << 22  # an array is one long string, which the parser would otherwise gather in small pieces
 
 
-def read_polygraphy(path: Path) -> Iterator[Record]:
+def read_polygraphy(path: Path) -> Iterator[RawFeed]:
+    """A raw feed for each entry of the file, read one at a time."""
     try:
         with path.open("rb") as file:
             for index, feed in enumerate(ijson.items(file, "item", buf_size=_CHUNK_BYTES)):
                 origin = f"{path}, feed {index}"
-                yield Record({name: _array(entry, origin) for name, entry in feed.items()}, origin)
+                yield RawFeed({name: _array(entry, origin) for name, entry in feed.items()}, origin)
     except (OSError, ijson.JSONError, ValueError, KeyError, TypeError, AttributeError) as cause:
         raise Error(
             f"{path}: got another kind of file ({one_line(cause)}), expected what `polygraphy run --save-inputs` writes"

@@ -6,17 +6,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from onnxq.data.record import Record
+from onnxq.data.batch import RawFeed
 from onnxq.errors import Error, one_line
 
 
 def is_one_stack(source: Any) -> bool:
+    """Whether an object holds all the samples along axis 0, and is no iterable of feeds."""
     return isinstance(source, Mapping) or hasattr(source, "shape")
 
 
-def read_object(source: Any, origin: str = "the data") -> Iterator[Record]:
+def read_object(source: Any, origin: str = "the data") -> Iterator[RawFeed]:
+    """The raw feeds in an array, a dict, an iterable or a calibration reader."""
     if is_one_stack(source):
-        yield Record(source if isinstance(source, Mapping) else [source], origin, is_stack=True)
+        yield RawFeed(source if isinstance(source, Mapping) else [source], origin, is_stack=True)
         return
     if hasattr(source, "get_next"):
         source = iter(source.get_next, None)
@@ -27,10 +29,10 @@ def read_object(source: Any, origin: str = "the data") -> Iterator[Record]:
         if isinstance(item, list | tuple) and item and isinstance(item[0], Mapping):
             item = item[0]
         is_several = isinstance(item, list | tuple) and item and hasattr(item[0], "shape") and item[0].shape
-        yield Record(item if is_several or isinstance(item, Mapping) else [item], f"{origin}, item {index}")
+        yield RawFeed(item if is_several or isinstance(item, Mapping) else [item], f"{origin}, item {index}")
 
 
-def read_script(path: Path, function: str) -> Iterator[Record]:
+def read_script(path: Path, function: str) -> Iterator[RawFeed]:
     """Run the user's script as Python would, with its folder on the import path."""
     folder = str(path.parent.resolve())
     sys.path.insert(0, folder)

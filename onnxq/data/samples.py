@@ -4,18 +4,18 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxq.data.batch import Batch, can_join, joinable_groups, joined
-from onnxq.data.fitting import Column, columns_of
-from onnxq.data.layout import Layout, RowTest
+from onnxq.data.disk_cache import DiskCache
+from onnxq.data.fitting import InputValues, input_values
+from onnxq.data.layout import RowTest, SampleLayout
 from onnxq.data.options import Data
 from onnxq.data.sources import open_source
-from onnxq.data.spool import Spool
 from onnxq.errors import Error
 from onnxq.graph.ir import Tensor, Variable
 
@@ -37,8 +37,8 @@ class Selection:
 
 
 @dataclass
-class Reading:
-    """What reading the data found."""
+class DataProfile:
+    """How many samples the data has, and the input shapes in it."""
 
     used: int = 0
     """In the whole data, once that has been read to its end."""
@@ -51,13 +51,11 @@ class Reading:
 
     def note(self, batch: Batch) -> None:
         arrays = {name: values for name, values in batch.feed.items() if isinstance(values, np.ndarray)}
-        small = {
-            name: x for name, x in arrays.items() if x.dtype.kind == "i" and x.ndim < 2 and x.size <= _LARGEST_RANK
-        }
+        small = {k: x for k, x in arrays.items() if x.dtype.kind == "i" and x.ndim < 2 and x.size <= _LARGEST_RANK}
         shapes = {name: (list(values.shape), list(values.shape)) for name, values in arrays.items()}
-        self.merge(Reading(shapes=shapes, counts={name: x.reshape(-1).tolist() for name, x in small.items()}))
+        self.merge(DataProfile(shapes=shapes, counts={name: x.reshape(-1).tolist() for name, x in small.items()}))
 
-    def merge(self, other: "Reading") -> None:
+    def merge(self, other: "DataProfile") -> None:
         self.used, self.left_over = max(self.used, other.used), max(self.left_over, other.left_over)
         for name, (least, most) in other.shapes.items():
             known = self.shapes.get(name, (least, most))
@@ -72,90 +70,90 @@ class Samples:
     """
 
     def __init__(
-        self,
-        data: Any,
-        inputs: Sequence[Tensor],
-        rows_are_samples: RowTest | bool,
-        repeated: bool,
-        ignored: Sequence[Path] = (),
+        self, data: Any, inputs: Sequence[Tensor], row_test: RowTest | bool, repeated: bool, ignored: Sequence[Path]
     ) -> None:
         self.data = data if isinstance(data, Data) else Data(data)
-        self._inputs, self._ignored, self._layout = inputs, ignored, Layout(rows_are_samples)
+        self._inputs, self._ignored, self._layout = inputs, ignored, SampleLayout(row_test)
         self._source = open_source(self.data, self._inputs, ignored)
-        self._spool = Spool(self._read(Selection())) if repeated and not self._source.repeats else None
+        self._cache = DiskCache(self._read(Selection())) if repeated and not self._source.repeats else None
         self.files = self._source.files
-        self.reading = Reading()
+        self.profile = DataProfile()
+        self._peeked: Iterator[Batch] | None = None
 
     def __iter__(self) -> Iterator[Batch]:
         return self.selected(Selection())
 
+    def peek(self, samples: int) -> list[Batch]:
+        """The first few samples. The next pass starts with them, so a source that cannot repeat loses none."""
+        stream = iter(self)
+        head = [next(stream)]
+        head += islice(stream, max(samples // head[0].count - 1, 0))
+        self._peeked = chain(head, stream)
+        return head
+
     def selected(self, selection: Selection) -> Iterator[Batch]:
-        if self._spool is None:
+        if self._peeked is not None and selection == Selection():
+            stream, self._peeked = self._peeked, None
+            return stream
+        if self._cache is None:
             return self._read(selection)
-        return (batch for run, batch in enumerate(islice(self._spool, selection.only.stop)) if run in selection)
+        return (batch for run, batch in enumerate(islice(self._cache, selection.only.stop)) if run in selection)
 
     def batched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Join neighbours of one shape, up to the batch size that the user asked for."""
         for group in joinable_groups(batches, self.data.batch_size or 1):
             batch = group[0] if len(group) == 1 else replace(joined(group), joined_from=group)
-            self.reading.note(batch)
+            self.profile.note(batch)
             yield batch
 
     def opener(self, data: Data) -> Callable[[], "Samples"]:
-        """For another process, which does not need the whole model to read the same samples."""
+        """A function that opens the same samples in another process, without the whole model."""
         inputs = [Variable(tensor.name, tensor.dtype, tensor.shape) for tensor in self._inputs]
         for twin, tensor in zip(inputs, self._inputs, strict=True):
             twin.declared = tensor.declared
-        return partial(
-            Samples, data, inputs, self._layout.rows_are_samples is True, False, [x.absolute() for x in self._ignored]
-        )
+        ignored = [path.absolute() for path in self._ignored]
+        return partial(Samples, data, inputs, self._layout.rows_are_samples is True, False, ignored)
 
     def _read(self, selection: Selection) -> Iterator[Batch]:
-        used = run = pieces = 0
+        used = run = rows_read = 0
         waiting: list[Batch] = []
-        for count, is_row, load in self._pieces():
-            pieces += 1
+        for count, is_row, load in self._loaders():
+            rows_read += 1
             waiting += [load()] if run in selection else []
             # A fixed batch may be filled from several files.
-            if not is_row or pieces >= self._layout.fixed_batch:
+            if not is_row or rows_read >= self._layout.fixed_batch:
                 if not all(can_join(waiting[0], other) for other in waiting[1:]):
-                    raise Error(f"{waiting[-1].label}: got samples that differ in shape, expected {pieces} alike")
+                    raise Error(f"{waiting[-1].label}: got samples that differ in shape, expected {rows_read} alike")
                 if waiting:
                     batch = joined(waiting)
-                    self.reading.note(batch)
+                    self.profile.note(batch)
                     yield batch
-                used, run, pieces, waiting = used + pieces * count, run + 1, 0, []
+                used, run, rows_read, waiting = used + rows_read * count, run + 1, 0, []
                 if run >= selection.only.stop:
                     return
-            if used + pieces >= (self.data.max_samples or math.inf):
+            if used + rows_read >= (self.data.max_samples or math.inf):
                 break
-        self.reading.used, self.reading.left_over = used, pieces
+        self.profile.used, self.profile.left_over = used, rows_read
         if not used:
             raise Error(
-                f"data: got {pieces} samples, expected at least {self._layout.fixed_batch}, the model's batch size"
+                f"data: got {rows_read} samples, expected at least {self._layout.fixed_batch}, the model's batch size"
             )
 
-    def _pieces(self) -> Iterator[tuple[int, bool, Callable[[], Batch]]]:
-        """For each: its samples, whether it is one row of a batch, and a function that reads it."""
+    def _loaders(self) -> Iterator[tuple[int, bool, Callable[[], Batch]]]:
+        """For each row or feed: its samples, whether it is one row of a batch, and a function that reads it."""
         first = 0
-        for record in self._source.records():
-            columns, passed_on = columns_of(record, self._inputs)
-            cut, runs = self._layout.cuts(columns, record.is_stack, first)
+        for raw in self._source.feeds():
+            columns, passed_on = input_values(raw, self._inputs)
+            cut, runs = self._layout.cuts(columns, raw.is_stack, first)
             joinable = all(column.extra_axes <= 0 for column, _ in cut.values()) and not passed_on
-            count, stacked = (
-                1 if joinable or not cut else max(n for _, n in cut.values()),
-                tuple(cut) if joinable else (),
-            )
+            count = 1 if joinable or not cut else max(n for _, n in cut.values())
             for run in range(runs):
                 rows = {name: slice(run * n, (run + 1) * n) for name, (_, n) in cut.items()}
-                yield (
-                    count,
-                    bool(stacked),
-                    partial(_loaded, columns, rows, Batch(passed_on, count, first, record.origin, stacked)),
-                )
+                batch = Batch(passed_on, count, first, raw.origin, tuple(cut) if joinable else ())
+                yield count, bool(batch.stacked), partial(_loaded, columns, rows, batch)
                 first += count
 
 
-def _loaded(columns: list[Column], rows: dict[str, slice], batch: Batch) -> Batch:
+def _loaded(columns: list[InputValues], rows: dict[str, slice], batch: Batch) -> Batch:
     feed = {column.tensor.name: column.take(rows.get(column.tensor.name), batch.first) for column in columns}
     return replace(batch, feed=feed | batch.feed)

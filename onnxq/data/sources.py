@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxq.data import images, numpy_files
+from onnxq.data.batch import RawFeed
 from onnxq.data.onnx_test_sets import is_test_input, read_test_sets
 from onnxq.data.options import Data
 from onnxq.data.polygraphy import read_polygraphy
 from onnxq.data.python_objects import is_one_stack, read_object, read_script
-from onnxq.data.record import Record, visible_files
 from onnxq.errors import Error
 from onnxq.graph.ir import Tensor
 
@@ -20,7 +20,9 @@ _EXPECTED = "expected .npy, .npz, a Polygraphy .json, a .py script, or a folder 
 
 @dataclass(frozen=True)
 class Source:
-    records: Callable[[], Iterator[Record]]
+    """Where raw feeds come from, whatever their format."""
+
+    feeds: Callable[[], Iterator[RawFeed]]
     repeats: bool
     """Whether reading it again gives the same samples in the same order."""
     files: Sequence[Path] = ()
@@ -28,7 +30,10 @@ class Source:
 
 
 def open_source(data: Data, inputs: Sequence[Tensor], ignored: Sequence[Path]) -> Source:
-    """`ignored` are files, such as the labels, that may lie in a folder of samples."""
+    """The source for the user's data, by its type or its file name.
+
+    `ignored` are files, such as the labels, that may lie in a folder of samples.
+    """
     if isinstance(data.source, str | os.PathLike):
         source = _open_path(os.fspath(data.source), data, inputs, ignored)
     else:
@@ -59,7 +64,7 @@ def _open_path(text: str, data: Data, inputs: Sequence[Tensor], ignored: Sequenc
 
 def _open_folder(folder: Path, data: Data, inputs: Sequence[Tensor], ignored: Sequence[Path]) -> Source:
     skipped = {path.resolve() for path in ignored}
-    files = [path for path in visible_files(folder) if not skipped or path.resolve() not in skipped]
+    files = [path for path in _visible_files(folder) if not skipped or path.resolve() not in skipped]
     arrays = [path for path in files if path.suffix.lower() in numpy_files.SUFFIXES]
     pictures = [path for path in files if path.suffix.lower() in images.SUFFIXES]
     if tensors := [path for path in files if is_test_input(path)]:
@@ -71,3 +76,16 @@ def _open_folder(folder: Path, data: Data, inputs: Sequence[Tensor], ignored: Se
     if not arrays:
         raise Error(f"{folder}: got a folder with no samples, {_EXPECTED}")
     return Source(lambda: (one for path in arrays for one in numpy_files.read_numpy_file(path, False)), True, arrays)
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    """The files under a folder, without hidden ones, in the order that people count: 2 before 10."""
+
+    def is_hidden(path: Path) -> bool:
+        return any(part.startswith(".") or part == "__MACOSX" for part in path.relative_to(folder).parts)
+
+    def counting_order(path: Path) -> list[list[str | int]]:
+        return [[int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", part))] for part in path.parts]
+
+    files = (path for entry in folder.iterdir() for path in (entry, *entry.rglob("*")) if not path.is_dir())
+    return sorted((path for path in files if not is_hidden(path)), key=lambda path: (counting_order(path), path))

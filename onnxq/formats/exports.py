@@ -5,7 +5,6 @@ import io
 import math
 import re
 import struct
-from collections.abc import Callable
 from pathlib import Path
 
 import flatbuffers
@@ -18,18 +17,15 @@ _CSV_COLUMNS = ("name", "kind", "dtype", "bits", "channel", "scale", "zero_point
 
 
 def export_table(table: Table, form: str) -> bytes:
-    writers: dict[str, Callable[[Table], bytes]] = {
-        "json": lambda table: table_bytes(table.to_json()),
-        "csv": _csv,
-        "tensorrt-cache": _cache,
-        "ort-flatbuffer": _flatbuffer,
-    }
+    """The bytes of a table in one of the formats of `onnxq table`."""
+    writers = {"json": _json, "csv": _csv, "tensorrt-cache": _cache, "ort-flatbuffer": _flatbuffer}
     if form not in writers:
         raise Error(f"format: got {form!r}, expected one of {quoted(writers)}")
     return writers[form](table)
 
 
 def parse_cache(text: str, path: Path) -> Table:
+    """The scales in a TensorRT calibration cache, as a table."""
     lines = [(number, line.rstrip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines or not lines[0][1].lstrip().upper().startswith("TRT-"):
         raise Error(
@@ -52,6 +48,10 @@ def parse_cache(text: str, path: Path) -> Table:
     if not rows:
         raise Error(f"{path}: got a calibration cache with no scales, expected a line for each tensor")
     return Table(list(rows.values()), label=str(path))
+
+
+def _json(table: Table) -> bytes:
+    return table_bytes(table.to_json())
 
 
 def _csv(table: Table) -> bytes:

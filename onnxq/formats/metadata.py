@@ -17,7 +17,7 @@ ShapeRanges = Mapping[str, tuple[list[int], list[int]]]
 
 
 @dataclass(frozen=True)
-class Change:
+class ChannelTransform:
     """How a rewrite changed a layer's output: it now holds (origin - shift) / factor along a channel axis."""
 
     origin: str
@@ -34,18 +34,20 @@ class Change:
 
 
 def write_metadata(model: Model, **entries: Any) -> None:
+    """Replace onnxq's entry in a model."""
     remove_metadata(model)
     model.header.metadata_props.add(key=_KEY, value=json.dumps({"version": _VERSION, **entries}))
 
 
 def remove_metadata(model: Model) -> None:
+    """Take onnxq's entry out of a model, and keep the others."""
     kept = [entry for entry in model.header.metadata_props if entry.key != _KEY]
     model.header.ClearField("metadata_props")
     model.header.metadata_props.extend(kept)
 
 
 def read_metadata(model: Model) -> dict[str, Any]:
-    """Empty for another tool's model. The entry only saves the user some options, so a damaged one is no error."""
+    """onnxq's entry in a model, or nothing. It only saves the user some options, so damage is no error."""
     try:
         entries = json.loads(next((entry.value for entry in model.header.metadata_props if entry.key == _KEY), "{}"))
     except ValueError:
@@ -53,14 +55,15 @@ def read_metadata(model: Model) -> dict[str, Any]:
     return entries if isinstance(entries, dict) else {}
 
 
-def recorded_profile(model: Model) -> tuple[ShapeRanges, dict[str, list[int]]]:
+def recorded_profile(model: Model) -> tuple[dict[str, Any], dict[str, list[int]]]:
     """The shapes that calibration saw, and a sample of each small integer input."""
     entries = read_metadata(model)
     return entries.get("shapes", {}), entries.get("values", {})
 
 
-def changed_tensors(model: Model) -> dict[str, Change]:
+def changed_tensors(model: Model) -> dict[str, ChannelTransform]:
+    """The layer outputs that rewrites changed, each with its transform."""
     return {
-        name: Change(origin, axis, *np.frombuffer(base64.b64decode(packed), "<f4").reshape(2, -1))
+        name: ChannelTransform(origin, axis, *np.frombuffer(base64.b64decode(packed), "<f4").reshape(2, -1))
         for name, (origin, axis, packed) in read_metadata(model).get("changed", {}).items()
     }

@@ -11,15 +11,19 @@ import numpy as np
 
 from onnxq.errors import Error, one_line, quoted
 from onnxq.numerics.arrays import Array
-from onnxq.numerics.grid import Grid, Scale
+from onnxq.numerics.integer_format import IntegerFormat
+from onnxq.numerics.scale import Granularity, Scale
 
 FORMAT, VERSION = "onnxq-scales", 1
 LARGEST_BYTES = 1 << 30
+_KINDS: dict[str, Any] = {"tensors": list, "rewrites": list | None, "recipe": dict | None, "float_layers": dict | None}
 _TYPE_BITS = {"int4": 4, "uint4": 4, "int8": 8, "uint8": 8, "int16": 16, "uint16": 16, "int32": 32}
 
 
 @dataclass(frozen=True)
 class TableRow:
+    """One quantizer: its tensor, its scales, and the nodes that read through it."""
+
     name: str
     kind: str
     dtype: str
@@ -30,20 +34,20 @@ class TableRow:
     method: str
     consumers: list[str] = field(default_factory=list)
     shape: list[int] | None = None
-    """A weight's."""
+    """A weight's shape."""
 
     @staticmethod
     def of(name: str, kind: str, scale: Scale, shape: list[int] | None = None) -> "TableRow":
-        zero_point, grid = np.full(scale.step.shape, scale.zero_point).tolist(), scale.grid
-        steps = numbers(scale.step)
-        return TableRow(name, kind, grid.dtype, grid.bits, steps, zero_point, scale.axis, scale.method, [], shape)
+        steps, zero_point = numbers(scale.step), np.full(scale.step.shape, scale.zero_point).tolist()
+        dtype, bits = scale.format.dtype, scale.format.bits
+        return TableRow(name, kind, dtype, bits, steps, zero_point, scale.axis, scale.method, [], shape)
 
     def as_scale(self) -> Scale:
         zero_point, signed = np.array(self.zero_point, np.int32), not self.dtype.startswith("u")
         high = 2 ** (self.bits - signed) - 1
         low = -high - (self.kind == "activation" or bool(zero_point.any())) if signed else 0
-        grid = Grid(self.dtype, low, high, self.bits, bool(zero_point.any()))
-        return Scale(np.array(self.scale, np.float32), grid, self.method, self.axis, zero_point)
+        number_format = IntegerFormat(self.dtype, low, high, self.bits, bool(zero_point.any()))
+        return Scale(np.array(self.scale, np.float32), number_format, self.method, Granularity(self.axis), zero_point)
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,13 @@ class Rewrite:
     factors: Array | None
     shifts: Array | None
     means: Array | None = None
-    """Of the centred channels. They are far from zero, and would magnify the weights' rounding unless allowed for."""
+    """The centred channels' means. Far from zero, they magnify the weights' rounding unless allowed for."""
 
 
 @dataclass(frozen=True)
 class Table:
+    """All of a model's quantizers and rewrites, with the recipe that gave them."""
+
     rows: list[TableRow]
     recipe: dict[str, Any] = field(default_factory=dict)
     rewrites: list[Rewrite] = field(default_factory=list)
@@ -89,7 +95,7 @@ def numbers(values: Array) -> Any:
 
 
 def table_bytes(document: Mapping[str, Any]) -> bytes:
-    """One row a line, so that people can read and edit it, and a diff shows which tensors changed."""
+    """A table's JSON with one row a line, so that people can edit it and a diff shows what changed."""
 
     def entry(key: str, value: Any) -> str:
         if isinstance(value, list) and value:
@@ -100,6 +106,7 @@ def table_bytes(document: Mapping[str, Any]) -> bytes:
 
 
 def parse_table(text: str, path: Path) -> Table:
+    """The table in a file's text."""
     try:
         document = json.loads(text)
     except json.JSONDecodeError as cause:
@@ -110,17 +117,12 @@ def parse_table(text: str, path: Path) -> Table:
 
 
 def table_of(document: Any, label: str, text: str = "") -> Table:
+    """The table in a JSON document, validated. With the file's `text`, a refusal names the line."""
     if not isinstance(document, Mapping) or document.get("format") != FORMAT:
         raise Error(f'{label}: got other JSON, expected a scale table, whose "format" is "{FORMAT}"')
     if document.get("version") != VERSION:
         raise Error(f"{label}: got version {document.get('version')!r}, expected {VERSION}. A newer onnxq may read it")
-    kinds: dict[str, Any] = {
-        "tensors": list,
-        "rewrites": list | None,
-        "recipe": dict | None,
-        "float_layers": dict | None,
-    }
-    for key, kind in kinds.items():
+    for key, kind in _KINDS.items():
         if not isinstance(document.get(key), kind):
             raise Error(
                 f'{label}: got {type(document.get(key)).__name__} under "{key}", expected what onnxq writes there'
@@ -154,9 +156,9 @@ def _row(entry: Mapping[str, Any]) -> TableRow:
         raise ValueError("expected one scale and a null axis, or a list of scales and their axis")
     if zero_point.dtype.kind != "i" or zero_point.shape not in ((), steps.shape):
         raise ValueError("expected a whole number for zero_point, or one for each scale")
-    grid = row.as_scale().grid
-    if zero_point.min() < grid.low or zero_point.max() > grid.high:
-        raise ValueError(f"expected a zero_point from {grid.low} to {grid.high}")
+    number_format = row.as_scale().format
+    if zero_point.min() < number_format.low or zero_point.max() > number_format.high:
+        raise ValueError(f"expected a zero_point from {number_format.low} to {number_format.high}")
     return row
 
 
@@ -190,7 +192,10 @@ def _located(label: str, text: str, key: str, index: int) -> Iterator[None]:
 
 
 def _line_of(text: str, key: str, index: int) -> str:
-    """The json module keeps no positions, so the list is walked again, one entry at a time."""
+    """The line of one entry in a list, for a message.
+
+    The json module keeps no positions, so the list is walked again, one entry at a time.
+    """
     try:
         position = text.index("[", text.rindex(f'"{key}"')) + 1
         for step in range(index + 1):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from onnxq.graph.ir import Constant, Node, Tensor
-from onnxq.graph.layers import QUANTIZER_OPS, RESHAPES
+from onnxq.graph.layers import QUANTIZER_OPS, RESHAPES, is_constant
 
 _BETWEEN = (*RESHAPES, *QUANTIZER_OPS, "Cast", "Add", "Sub", "Mul", "Div", "Where", "Max", "Clip", "Tanh", "Transpose")
 _MOST_STEPS = 10
@@ -11,6 +11,8 @@ _MOST_STEPS = 10
 
 @dataclass(frozen=True)
 class Attention:
+    """The two products of an attention, and what decides whether a target fuses it."""
+
     scores: Node
     mixing: Node
     masked_at_run_time: bool
@@ -30,17 +32,9 @@ def attention_of(product: Node) -> Attention | None:
     if scores is None or mixing is None or not _is_product(mixing) or product not in (scores, mixing):
         return None
     masks = [node for node in path if node.kind in ("Add", "Sub", "Where")]
-    masked = any(sum(not _is_fixed(tensor) for tensor in node.inputs) > 1 for node in masks)
+    masked = any(sum(not is_constant(tensor) for tensor in node.inputs) > 1 for node in masks)
     length = softmax.inputs[0].dim(-1) or scores.inputs[1].dim(-1) or mixing.inputs[1].dim(-2)
     return Attention(scores, mixing, masked, length)
-
-
-def _is_fixed(tensor: Tensor, steps: int = 3) -> bool:
-    """A large constant mask stays unfolded, as the few nodes that make it."""
-    node = tensor.producer
-    if node is None or node.bodies or not steps:
-        return isinstance(tensor, Constant)
-    return all(_is_fixed(operand, steps - 1) for operand in node.inputs)
 
 
 def _is_product(node: Node) -> bool:
@@ -57,7 +51,7 @@ def _ahead(tensor: Tensor, op: str, steps: int = _MOST_STEPS) -> Node | None:
 
 
 def _behind(tensor: Tensor, op: str, path: list[Node]) -> Node | None:
-    """Also fills `path` with the nodes on the way."""
+    """The nearest node of this op before a tensor. It fills `path` with the nodes on the way."""
     node = tensor.producer
     if node is None or node.kind == op:
         return node if node is not None and (op != "MatMul" or _is_product(node)) else None

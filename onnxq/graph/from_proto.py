@@ -24,6 +24,7 @@ _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value
 
 
 def from_proto(proto: onnx.ModelProto, read_external: ExternalReader, label: str) -> Model:
+    """The model in a proto, with unique names and its nodes sorted."""
     header = copy_without(proto, "graph", "training_info", "opset_import")
     versions = {_domain(entry.domain): entry.version for entry in proto.opset_import}
     header.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in versions.items())
@@ -39,7 +40,7 @@ def from_proto(proto: onnx.ModelProto, read_external: ExternalReader, label: str
     return model
 
 
-def described(info: onnx.ValueInfoProto) -> tuple[np.dtype[Any] | None, Shape | None]:
+def type_and_shape(info: onnx.ValueInfoProto) -> tuple[np.dtype[Any] | None, Shape | None]:
     """A tensor's type and shape, each None where unknown. Some exporters write -1 for a dynamic axis."""
     kind = info.type.tensor_type
     dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type) if kind.elem_type else None
@@ -50,6 +51,7 @@ def described(info: onnx.ValueInfoProto) -> tuple[np.dtype[Any] | None, Shape | 
 
 
 def copy_without(proto: Proto, *skipped: str) -> Proto:
+    """A copy of a protobuf message, without some of its fields."""
     fields = {field.name: value for field, value in proto.ListFields() if field.name not in skipped}
     return type(proto)(**fields)
 
@@ -73,7 +75,7 @@ class _Importer:
         for info in proto.value_info:
             tensor = scope.get(info.name)
             if isinstance(tensor, Variable) and tensor.dtype is None:
-                tensor.dtype = described(info)[0]  # stored shapes are often stale, so only the type is believed
+                tensor.dtype = type_and_shape(info)[0]  # stored shapes are often stale, so only the type is believed
 
     def embed(self, attribute: AttributeProto) -> None:
         """Bring a tensor attribute's data in from its sidecar, which the output will not have."""
@@ -90,7 +92,7 @@ class _Importer:
             tensor.sparse = copy_without(sparse)
         for info in proto.input:
             if info.name not in local:
-                tensor = local[info.name] = Variable(self._unique(info.name), *described(info))
+                tensor = local[info.name] = Variable(self._unique(info.name), *type_and_shape(info))
                 tensor.declared = copy_without(info)
                 graph.inputs.append(tensor)
         nodes = []
@@ -131,7 +133,7 @@ class _Importer:
             tensor = self._model.add(graph, "Identity", [tensor], Variable(name))
         tensor.is_output = True
         if tensor.declared is None:
-            tensor.declared, tensor.dtype = copy_without(info), described(info)[0]
+            tensor.declared, tensor.dtype = copy_without(info), type_and_shape(info)[0]
         return tensor
 
     def _attribute(self, attribute: AttributeProto, scope: ChainMap[str, Tensor]) -> Any:
@@ -174,7 +176,7 @@ class _Importer:
         return scope[name]
 
     def _unique(self, name: str) -> str:
-        """Sibling branches may reuse a name."""
+        """The name, or a fresh one where a sibling branch has used it."""
         if name in self._tensor_names:
             return self._model.names.fresh(name)
         self._tensor_names.add(name)

@@ -11,6 +11,7 @@ from onnxq.graph.to_proto import from_skeleton, skeleton
 
 
 def inline_local_functions(model: Model) -> Model:
+    """The model with each call of its own functions replaced by the function's nodes."""
     if not model.header.functions:
         return model
     proto, arrays = skeleton(model, as_declared=True)

@@ -7,7 +7,7 @@ constant's array is never written to: copies of a model share arrays, and an edi
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from mmap import mmap
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,8 @@ FLOAT16 = np.dtype(np.float16)
 
 
 class Tensor(gs.Tensor):
+    """An edge of the graph. Its `inputs` hold the node that makes it, and its `outputs` those that read it."""
+
     name: str
     inputs: list[Node]
     outputs: list[Node]
@@ -70,6 +72,8 @@ class Tensor(gs.Tensor):
 
 
 class Variable(Tensor, gs.Variable):
+    """A tensor whose values come at run time."""
+
     declared: onnx.ValueInfoProto | None = None
     """How the source described a graph's input or output. Only this can hold sequence, map and optional types."""
     sparse: onnx.SparseTensorProto | None = None
@@ -80,6 +84,8 @@ class Variable(Tensor, gs.Variable):
 
 
 class Constant(Tensor, gs.Constant):
+    """A tensor whose values the model holds."""
+
     values: Array
 
     def __init__(self, name: str, values: Array) -> None:
@@ -87,6 +93,8 @@ class Constant(Tensor, gs.Constant):
 
 
 class Node(gs.Node):
+    """One op, with its attributes and its tensors."""
+
     op: str
     name: str
     domain: str
@@ -135,6 +143,8 @@ class Node(gs.Node):
 
 
 class Graph(gs.Graph):
+    """A model's main graph, or the body of an If, Loop or Scan."""
+
     name: str
     nodes: list[Node]
     inputs: list[Tensor]
@@ -175,6 +185,8 @@ class Names:
 
 @dataclass
 class Model:
+    """An ONNX model in the form that the passes read and edit."""
+
     graph: Graph
     header: onnx.ModelProto
     """All of the ModelProto but its graph: versions, metadata and functions."""
@@ -185,6 +197,11 @@ class Model:
     """The file that it was read from, then its sidecars."""
     mapped: list[mmap] = field(default_factory=list)
     """The sidecars' contents, on the model that was read from them."""
+
+    @property
+    def name(self) -> str:
+        """What reports call it."""
+        return self.files[0].name if self.files else self.label
 
     @property
     def opset(self) -> int:
@@ -233,6 +250,13 @@ class Model:
     def tidy(self) -> None:
         """Drop the nodes that no output depends on, and sort the rest, keeping their order where it is valid."""
         _tidy(self.graph, self.label)
+
+    def subset(self, nodes: list[Node], inputs: list[Tensor], outputs: list[Tensor]) -> Model:
+        """A copy that holds only these nodes."""
+        subset = replace(self, graph=Graph(nodes=nodes, inputs=inputs, outputs=outputs, name=self.graph.name)).copy()
+        for tensor in subset.graph.outputs:
+            tensor.is_output = True
+        return subset
 
     def copy(self) -> Model:
         header = onnx.ModelProto()

@@ -1,23 +1,90 @@
-"""The ops that can run in INT8, and the geometry of each."""
+"""The table of ops that hold a model's compute, and the geometry of the layers among them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from onnxq.graph.ir import Constant, Model, Node, Tensor
+from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
 from onnxq.numerics.arrays import Array
 
+Size = Callable[..., Any]
+"""`size(tensor)` counts its values, and `size(tensor, axis)` is an axis's length. Results take +, * and /."""
+
+
+@dataclass(frozen=True)
+class ComputeOp:
+    """An op whose multiply-adds are counted. With `weight_operands`, it is a layer, which can be quantized."""
+
+    multiply_adds: Callable[[Node, Size], Any]
+    weight_operands: tuple[int, ...] = ()
+    """The inputs that may hold the weight. The first one that is constant does."""
+    output_axis: Callable[[Node, int, int], int | None] = lambda node, operand, rank: None
+    """The weight's axis that runs over output channels, given which operand it is and its rank."""
+
+
+def inner_axis(node: Node, operand: int) -> int:
+    """The axis of a product's operand that is summed over, counted from the end."""
+    transposed = node.attrs.get(("transA", "transB")[operand], 0)
+    return -1 if bool(operand) == bool(transposed) else -2
+
+
+def _product_output_axis(node: Node, operand: int, rank: int) -> int | None:
+    return rank - 3 - inner_axis(node, operand) if rank > 1 else None
+
+
+def _product(node: Node, size: Size) -> Any:
+    return size(node.outputs[0]) * size(node.inputs[0], inner_axis(node, 0))
+
+
+def _convolution(node: Node, size: Size) -> Any:
+    positions = node.inputs[0] if node.op == "ConvTranspose" else node.outputs[0]
+    return size(positions) * (size(node.inputs[1]) / size(node.inputs[1], 0))
+
+
+def _recurrent(node: Node, size: Size) -> Any:
+    return size(node.inputs[0]) / size(node.inputs[0], -1) * (size(node.inputs[1]) + size(node.inputs[2]))
+
+
+def _attention(node: Node, size: Size) -> Any:
+    return (size(node.inputs[0]) + size(node.outputs[0])) * size(node.inputs[1], -2)
+
+
+def _einsum(node: Node, size: Size) -> Any:
+    operands, arrow, result = node.attrs["equation"].replace(" ", "").partition("->")
+    before, _, after = operands.split(",")[0].partition("...")
+    axes = [*enumerate(before), *enumerate(after, -len(after))]
+    summed = [axis for axis, label in axes if (label not in result if arrow else operands.count(label) > 1)]
+    return math.prod((size(node.inputs[0], axis) for axis in summed), start=size(node.outputs[0]))
+
+
+COMPUTE_OPS = {
+    "Conv": ComputeOp(_convolution, (1,), lambda *_: 0),
+    "ConvTranspose": ComputeOp(_convolution, (1,), lambda node, *_: 1 if node.attrs.get("group", 1) == 1 else None),
+    "Gemm": ComputeOp(_product, (1, 0), _product_output_axis),
+    "MatMul": ComputeOp(_product, (1, 0), _product_output_axis),
+    "DeformConv": ComputeOp(_convolution),
+    "Einsum": ComputeOp(_einsum),
+    "Attention": ComputeOp(_attention),
+    **dict.fromkeys(("LSTM", "GRU", "RNN"), ComputeOp(_recurrent)),
+}
+LAYER_OPS = tuple(name for name, op in COMPUTE_OPS.items() if op.weight_operands)
 CONVOLUTIONS = ("Conv", "ConvTranspose")
-LAYER_OPS = (*CONVOLUTIONS, "Gemm", "MatMul")
 INTEGER_LAYERS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "QGemm")
+INTEGER_OPS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "DynamicQuantizeLinear")
+"""ONNX's ops of quantized models that are not in the Q/DQ form."""
 QUANTIZER_OPS = ("QuantizeLinear", "DequantizeLinear")
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 COMMUTING_OPS = (*RESHAPES, "Transpose", "MaxPool")
 """Quantizing before or after these gives the same values."""
 AVERAGE_POOLS = ("AveragePool", "GlobalAveragePool")
+_MOST_CONSTANT_TENSORS = 256  # bounds the walk back from an activation in a long graph
 
 
 @dataclass(frozen=True)
 class Layer:
+    """A node that can be quantized, and which of its operands is the weight."""
+
     node: Node
     weight_index: int | None
     """Which operand is the weight. None for a product of two activations."""
@@ -39,7 +106,7 @@ class Layer:
 
     @property
     def weight(self) -> Array:
-        """As it is stored, which is as integers in some models that are already quantized."""
+        """The weight's values as stored, which are integers in some models that are already quantized."""
         return self.weight_tensor.values
 
     @property
@@ -50,27 +117,13 @@ class Layer:
     def groups(self) -> int:
         return self.node.attrs.get("group", 1)
 
-    @property
-    def channels(self) -> tuple[int, int]:
-        """A convolution's input and output channels."""
-        first, second = self.weight.shape[0], self.weight.shape[1] * self.groups
-        return (second, first) if self.node.op == "Conv" else (first, second)
-
-    def inner_axis(self, operand: int) -> int:
-        """The axis of a product's operand that is summed over, counted from the end."""
-        transposed = self.node.attrs.get(("transA", "transB")[operand], 0)
-        return -1 if bool(operand) == bool(transposed) else -2
-
     def outer_axis(self, operand: int) -> int:
-        return -3 - self.inner_axis(operand)
+        return -3 - inner_axis(self.node, operand)
 
-    def output_axis(self, operand: int, rank: int) -> int | None:
-        """The axis of a weight that runs over output channels, or None where no one axis does."""
-        if self.node.op == "Conv":
-            return 0
-        if self.node.op == "ConvTranspose":
-            return 1 if self.groups == 1 else None
-        return self.outer_axis(operand) + rank if rank > 1 else None
+    def output_axis(self, rank: int) -> int | None:
+        """The axis of a weight of this rank that runs over output channels, or None where no one axis does."""
+        assert self.weight_index is not None
+        return COMPUTE_OPS[self.node.op].output_axis(self.node, self.weight_index, rank)
 
     @property
     def depth(self) -> int | None:
@@ -78,11 +131,12 @@ class Layer:
         first, second = self.node.inputs[:2]
         if self.node.op in CONVOLUTIONS:
             return None if self.weight_index is None else math.prod(self.weight.shape[1:])
-        return first.dim(self.inner_axis(0)) or second.dim(0 if second.rank == 1 else self.inner_axis(1))
+        return first.dim(inner_axis(self.node, 0)) or second.dim(0 if second.rank == 1 else inner_axis(self.node, 1))
 
 
 def as_layer(node: Node) -> Layer:
-    operands = (1,) if node.op in CONVOLUTIONS else (1, 0)
+    """The layer that a node of `LAYER_OPS` is."""
+    operands = COMPUTE_OPS[node.op].weight_operands
     weights = (index for index in operands if isinstance(_behind_quantizers(node.inputs[index]), Constant))
     return Layer(node, next(weights, None))
 
@@ -94,4 +148,24 @@ def _behind_quantizers(tensor: Tensor) -> Tensor:
 
 
 def layers_of(model: Model) -> list[Layer]:
+    """A model's layers in order, those in bodies included."""
     return [as_layer(node) for node in model.nodes() if node.kind in LAYER_OPS]
+
+
+def is_constant(tensor: Tensor) -> bool:
+    """Whether a tensor depends on no input: it is a constant, or a few nodes compute it from constants."""
+    pending = [tensor]
+    for _ in range(_MOST_CONSTANT_TENSORS):
+        tensor = pending.pop()
+        node = tensor.producer
+        if node.bodies if node else tensor.name and not isinstance(tensor, Constant):
+            return False
+        pending += reversed(node.inputs) if node else ()
+        if not pending:
+            return True
+    return False
+
+
+def is_activation(tensor: Tensor) -> bool:
+    """Whether a tensor is computed at run time, and may be float32."""
+    return not isinstance(tensor, Constant) and tensor.sparse is None and tensor.dtype in (FLOAT32, None)

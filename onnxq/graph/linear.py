@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
-from onnxq.graph.layers import CONVOLUTIONS, Layer
+from onnxq.graph.layers import CONVOLUTIONS, Layer, inner_axis
 from onnxq.numerics.arrays import Array, along
 
 
@@ -25,25 +25,27 @@ def channel_axis(layer: Layer) -> int:
 def as_matrices(layer: Layer, weight: Array) -> Array:
     """A weight as [groups, outputs of a group, inputs of a group, kernel positions]."""
     if layer.node.op not in CONVOLUTIONS:
-        return (weight if layer.inner_axis(1) == -1 else weight.T)[None, :, :, None]
+        return (weight if inner_axis(layer.node, 1) == -1 else weight.T)[None, :, :, None]
     grouped = weight.reshape(layer.groups, len(weight) // layer.groups, weight.shape[1], -1)
     return grouped if layer.node.op == "Conv" else grouped.swapaxes(1, 2)
 
 
 def from_matrices(layer: Layer, matrices: Array) -> Array:
-    if layer.node.op == "Conv" or (layer.node.op not in CONVOLUTIONS and layer.inner_axis(1) == -1):
+    """The inverse of `as_matrices`."""
+    if layer.node.op == "Conv" or (layer.node.op not in CONVOLUTIONS and inner_axis(layer.node, 1) == -1):
         return matrices.reshape(layer.weight.shape)
     return matrices.swapaxes(1, 2).reshape(layer.weight.shape)
 
 
-def widths(layer: Layer) -> tuple[int, int]:
-    """Input and output channels."""
-    if layer.node.op in CONVOLUTIONS:
-        return layer.channels
-    return layer.weight.shape[layer.inner_axis(1)], layer.weight.shape[layer.outer_axis(1)]
+def channel_counts(layer: Layer) -> tuple[int, int]:
+    """The numbers of a layer's input and output channels."""
+    if layer.node.op not in CONVOLUTIONS:
+        return layer.weight.shape[inner_axis(layer.node, 1)], layer.weight.shape[layer.outer_axis(1)]
+    first, second = layer.weight.shape[0], layer.weight.shape[1] * layer.groups
+    return (second, first) if layer.node.op == "Conv" else (first, second)
 
 
-def response(layer: Layer, weight: Array, inputs: Array) -> Array:
+def constant_response(layer: Layer, weight: Array, inputs: Array) -> Array:
     """Each output channel's value where every input channel holds one value, far from any padding."""
     matrices = as_matrices(layer, weight)
     summed = matrices[..., 0] if matrices.shape[3] == 1 else matrices.sum(3)
@@ -62,6 +64,7 @@ def scale_weight(model: Model, layer: Layer, inputs: Array | None = None, output
 
 
 def scale_outputs(model: Model, layer: Layer, factors: Array) -> None:
+    """Multiply each of a layer's output channels by a factor, in its weight and its bias."""
     scale_weight(model, layer, outputs=factors)
     if (bias := layer.node.constant(2)) is not None:
         model.set_constant(layer.node, 2, (bias * factors).astype(np.float32))

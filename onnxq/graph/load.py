@@ -32,7 +32,7 @@ _SIGNATURES = {
 
 
 def load(source: ModelSource, label: str = "the model") -> Model:
-    """`label` is what messages call a ModelProto. The source is never changed."""
+    """The model in a file or a ModelProto, which is never changed. `label` is what messages call a ModelProto."""
     if isinstance(source, onnx.ModelProto):
         if not source.graph.output:
             raise Error(f"{label}: got a ModelProto with no outputs, expected a complete ONNX model")
@@ -53,7 +53,7 @@ def load(source: ModelSource, label: str = "the model") -> Model:
 
 
 def release_sidecars(model: Model) -> None:
-    """Give their pages back to the system. A weight that is used again is read again."""
+    """Give the memory of a model's mapped sidecars back. A weight that is used again is read again."""
     for content in model.mapped if sys.platform != "win32" else ():
         content.madvise(mmap.MADV_DONTNEED)
 

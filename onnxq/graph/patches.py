@@ -20,21 +20,20 @@ def sampled_patches(layer: Layer, values: Array, most: int, random: np.random.Ge
         first = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
         pads = first + [total - before for total, before in zip(totals, first, strict=True)]
     counts = [(sides[i] + pads[i] + pads[rank + i] - spans[i]) // strides[i] + 1 for i in range(rank)]
-    sample, *starts = np.unravel_index(
-        chosen_rows(len(values) * math.prod(counts), most, random), (len(values), *counts)
-    )
+    chosen = chosen_rows(len(values) * math.prod(counts), most, random)
+    sample, *starts = np.unravel_index(chosen, (len(values), *counts))
     offsets = np.indices(kernel).reshape(rank, -1)
     places = [starts[i][:, None] * strides[i] + offsets[i] * dilations[i] - pads[i] for i in range(rank)]
     inside = np.logical_and.reduce([(place >= 0) & (place < side) for place, side in zip(places, sides, strict=True)])
     flat = np.ravel_multi_index(places, sides, mode="clip")
     planes = values.reshape(*values.shape[:2], -1)
-    taken = (
-        planes[0].take(flat, axis=1).swapaxes(0, 1)
-        if len(values) == 1
-        else planes[sample[:, None], :, flat].swapaxes(1, 2)
-    )
+    if len(values) == 1:
+        taken = planes[0].take(flat, axis=1).swapaxes(0, 1)
+    else:
+        taken = planes[sample[:, None], :, flat].swapaxes(1, 2)
     return np.multiply(taken, inside[:, None], order="C").reshape(len(flat), values.shape[1] * offsets.shape[1])
 
 
 def chosen_rows(count: int, most: int, random: np.random.Generator) -> Array:
+    """The indices of at most `most` of `count` rows, drawn at random and sorted."""
     return np.arange(count) if count <= most else np.sort(random.choice(count, most, replace=False))

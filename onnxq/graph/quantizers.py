@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from onnxq.graph.ir import Constant, Model, Node, Tensor
-from onnxq.graph.layers import COMMUTING_OPS, INTEGER_LAYERS, LAYER_OPS
+from onnxq.graph.ir import Model, Node, Tensor
+from onnxq.graph.layers import COMMUTING_OPS, INTEGER_LAYERS, LAYER_OPS, is_constant
 from onnxq.numerics.arrays import Array, along
 
 _TRANSPARENT = (*COMMUTING_OPS, "Cast", "Pad")
@@ -18,6 +18,7 @@ def dequantizer_of(tensor: Tensor) -> Node | None:
 
 
 def quantizer_of(dequantizer: Node) -> Node | None:
+    """The QuantizeLinear that a DequantizeLinear is paired with, if any."""
     node = dequantizer.inputs[0].producer
     while node is not None and node.kind in (*_TRANSPARENT, "Clip"):
         node = node.inputs[0].producer
@@ -31,11 +32,8 @@ def unquantized(dequantizer: Node) -> Tensor:
 
 def dequantized_weight(dequantizer: Node) -> Array:
     """What a DequantizeLinear of constants gives, in float32."""
-    levels, axis, block = (
-        dequantizer.inputs[0].values,
-        dequantizer.attrs.get("axis", 1),
-        dequantizer.attrs.get("block_size"),
-    )
+    levels, attrs = dequantizer.inputs[0].values, dequantizer.attrs
+    axis, block = attrs.get("axis", 1), attrs.get("block_size")
 
     def spread(numbers: Array | None) -> Array:
         numbers = np.zeros((), np.float32) if numbers is None else numbers.astype(np.float32)
@@ -46,18 +44,14 @@ def dequantized_weight(dequantizer: Node) -> Array:
     return (levels.astype(np.float32) - spread(dequantizer.constant(2))) * spread(dequantizer.constant(1))
 
 
-def constant_tensors(model: Model) -> set[Tensor]:
-    """The tensors that depend on no input."""
-    fixed = {tensor for tensor in model.tensors().values() if isinstance(tensor, Constant)}
-    for node in model.nodes():
-        if not node.bodies and all(tensor in fixed for tensor in node.inputs if tensor.name):
-            fixed.update(node.outputs)
-    return fixed
-
-
 def count_int8_layers(model: Model) -> tuple[int, int]:
     """The weighted layers whose two operands are both quantized, and all weighted layers."""
-    fixed, nodes = constant_tensors(model), model.nodes()
-    layers = [node for node in nodes if node.kind in LAYER_OPS and not fixed.isdisjoint(node.inputs[:2])]
+    nodes = model.nodes()
+    layers = [node for node in nodes if node.kind in LAYER_OPS and any(map(is_constant, node.inputs[:2]))]
     fused = sum(node.op in INTEGER_LAYERS for node in nodes)
     return fused + sum(all(map(dequantizer_of, node.inputs[:2])) for node in layers), fused + len(layers)
+
+
+def quantizer_input(node: Node) -> Tensor:
+    """The tensor that a Q or a DQ is about: what enters its pair, or the stored integers."""
+    return unquantized(node) if node.op == "DequantizeLinear" else node.inputs[0]

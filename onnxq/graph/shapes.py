@@ -6,48 +6,47 @@ from typing import Any
 import onnx
 from onnx import helper, shape_inference
 
-from onnxq.graph.from_proto import copy_without, described
-from onnxq.graph.ir import Model, Shape, Variable
+from onnxq.graph.from_proto import copy_without, type_and_shape
+from onnxq.graph.ir import Model, Shape, Tensor, Variable
 from onnxq.graph.to_proto import skeleton
 
 
-def inferred_graph(proto: onnx.ModelProto, data_prop: bool = False) -> onnx.GraphProto:
-    """Empty where onnx gives up on the model."""
-    try:
-        return shape_inference.infer_shapes(proto, data_prop=data_prop).graph
-    except (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError):
-        return onnx.GraphProto()
-
-
 def infer_shapes(model: Model) -> None:
-    tensors = model.tensors()
-    for info in _value_infos(inferred_graph(skeleton(model, as_declared=False)[0], data_prop=True)):
-        tensor = tensors.get(info.name)
-        if isinstance(tensor, Variable) and tensor not in model.graph.inputs:
-            dtype, tensor.shape = described(info)
-            tensor.dtype = tensor.dtype if dtype is None else dtype
+    """Set the types and shapes that onnx can infer. Where it gives up, they stay as they are."""
+    for tensor, (dtype, shape) in inferred_types(model).items():
+        tensor.dtype, tensor.shape = tensor.dtype if dtype is None else dtype, shape
 
 
-def mend_declared_shapes(model: Model) -> None:
+def inferred_types(model: Model) -> dict[Tensor, tuple[Any, Shape | None]]:
+    """The type and the shape that onnx infers for each tensor that a node makes."""
+    try:
+        inferred = shape_inference.infer_shapes(skeleton(model, as_declared=False)[0], data_prop=True)
+    except (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError):
+        return {}
+    tensors = {k: x for k, x in model.tensors().items() if isinstance(x, Variable) and x not in model.graph.inputs}
+    return {tensors[info.name]: type_and_shape(info) for info in _value_infos(inferred.graph) if info.name in tensors}
+
+
+def correct_declared_shapes(model: Model) -> None:
     """Replace an output's stored shape where it contradicts the graph, as that makes the model invalid."""
     for graph in model.graphs():
         for tensor in graph.outputs:
-            stored = None if tensor.declared is None else described(tensor.declared)[1]
-            if tensor.dtype is not None and conflict(stored, tensor.shape):
+            stored = None if tensor.declared is None else type_and_shape(tensor.declared)[1]
+            if tensor.dtype is not None and shapes_conflict(stored, tensor.shape):
                 kind = helper.np_dtype_to_tensor_dtype(tensor.dtype)
                 tensor.declared = helper.make_tensor_value_info(tensor.name, kind, tensor.shape)
 
 
-def conflict(first: Shape | None, second: Shape | None) -> bool:
+def shapes_conflict(first: Shape | None, second: Shape | None) -> bool:
     """Whether two shapes are known to differ."""
     if first is None or second is None:
         return False
-    return len(first) != len(second) or any(
-        isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(first, second, strict=True)
-    )
+    differ = (isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(first, second, strict=True))
+    return len(first) != len(second) or any(differ)
 
 
 def shape_text(shape: Shape | None) -> str:
+    """A shape as messages show it."""
     return "any shape" if shape is None else f"[{', '.join('?' if d is None else str(d) for d in shape)}]"
 
 
@@ -60,8 +59,11 @@ def _value_infos(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
                 yield from _value_infos(attribute.g)
 
 
-def unname_unequal_axes(model: Model, seen: Mapping[str, tuple[list[int], list[int]]]) -> None:
-    """Axes of one name must be equal, and TensorRT refuses a model where they are not. Paddle names them all "?"."""
+def clear_conflicting_axis_names(model: Model, seen: Mapping[str, tuple[list[int], list[int]]]) -> None:
+    """Remove the name from input axes that share it but had different lengths.
+
+    Axes of one name must be equal, and TensorRT refuses a model where they are not. Paddle names them all "?".
+    """
     axes: dict[str, list[tuple[Any, tuple[int, int]]]] = {}
     for tensor in model.graph.inputs:
         if tensor.declared is not None and tensor.name in seen:

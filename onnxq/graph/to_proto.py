@@ -15,6 +15,7 @@ _LARGEST_INLINE_BYTES = 2048
 
 
 def to_proto(model: Model) -> onnx.ModelProto:
+    """The whole model as a ModelProto."""
     proto, arrays = skeleton(model, as_declared=True)
     for stored in proto.graph.initializer:
         if stored.name in arrays:

@@ -18,7 +18,9 @@ _NEIGHBOURS = 4.0
 
 
 @dataclass
-class Channels:
+class ChannelStatistics:
+    """The peaks, mean and variance of each channel of a tensor."""
+
     runs: int
     positions: int
     peaks: Array
@@ -28,17 +30,17 @@ class Channels:
     """[3, channels], over `rows` of the positions: values that are not zero, the values, and their squares."""
 
     @staticmethod
-    def of(values: Array, with_moments: bool = True) -> "Channels":
+    def of(values: Array, with_moments: bool = True) -> "ChannelStatistics":
         """Summarize one run, given as [before, channels, after]."""
         peaks = np.stack([values.max((0, 2)), -values.min((0, 2))])[:, None]
         before, _, after = values.shape
         if not with_moments:
-            return Channels(1, before * after, peaks, 0, np.zeros((3, values.shape[1])))
+            return ChannelStatistics(1, before * after, peaks, 0, np.zeros((3, values.shape[1])))
         some = values[:: (before * min(after, _MOMENT_ROWS) // _MOMENT_ROWS) | 1, :, :: (after // _MOMENT_ROWS) | 1]
         sums = [np.count_nonzero(some, (0, 2)), some.sum((0, 2)), np.einsum("bca,bca->c", some, some)]
-        return Channels(1, before * after, peaks, len(some) * some.shape[2], np.array(sums, np.float64))
+        return ChannelStatistics(1, before * after, peaks, len(some) * some.shape[2], np.array(sums, np.float64))
 
-    def merge(self, other: "Channels") -> None:
+    def merge(self, other: "ChannelStatistics") -> None:
         self.runs, self.positions = self.runs + other.runs, self.positions + other.positions
         self.rows, self.sums = self.rows + other.rows, self.sums + other.sums
         peaks = self.peaks

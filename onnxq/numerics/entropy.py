@@ -12,6 +12,7 @@ _SPIKE_RATIO = 2
 
 
 def kl_threshold(histogram: Histogram, levels: int = 128) -> float:
+    """The threshold by TensorRT's method: 2,048 bins of magnitude, and the last minimum of the divergence."""
     counts = _whole_counts(histogram, np.linspace(0, histogram.amax, BINS + 1))
     counts[0] = counts[1]
     divergences = _divergences(_without_spikes(counts), levels)
@@ -20,7 +21,10 @@ def kl_threshold(histogram: Histogram, levels: int = 128) -> float:
 
 
 def tvm_kl_threshold(histogram: Histogram) -> float:
-    """8001 signed bins and 255 levels. Histograms hold magnitudes, so where both signs occur each gets half."""
+    """The threshold by TVM's method.
+
+    8001 signed bins and 255 levels. Histograms hold magnitudes, so where both signs occur each gets half.
+    """
     limits = np.append(0, np.arange(_TVM_HALF_BINS + 1) + 0.5) * histogram.amax / (_TVM_HALF_BINS + 0.5)
     half = _without_spikes(_whole_counts(histogram, limits))
     share = 0.5 if histogram.low < 0 < histogram.high else 0.0

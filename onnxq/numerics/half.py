@@ -21,11 +21,12 @@ def fit_half(steps: Array) -> Array:
 
 
 def nearest_half(values: Array) -> Array:
-    """As float32. Values outside FP16's normal range stay as they are."""
+    """The values rounded to FP16, as float32. Those outside FP16's normal range stay as they are."""
     rounded = values.clip(-LARGEST, LARGEST).astype(np.float16).astype(np.float32)
     return np.where((np.abs(values) >= SMALLEST_NORMAL) & (np.abs(values) <= LARGEST), rounded, values)
 
 
 def is_exact_half(steps: Array) -> bool:
+    """Whether FP16 holds these scales exactly, and 128 times the largest too."""
     in_range = steps.min() >= SMALLEST_NORMAL and steps.max() <= LARGEST / 128
     return bool(in_range and np.array_equal(steps.astype(np.float16), steps))

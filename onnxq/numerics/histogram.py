@@ -28,10 +28,12 @@ _STRIDES = (11, 13, 17, 19, 23)  # primes, so that one of them is out of step wi
 
 @dataclass
 class Histogram:
+    """The counts of a tensor's magnitudes in logarithmic bins, with its least and greatest value."""
+
     low: float = math.inf
     high: float = -math.inf
     zeros: int = 0
-    """Exact zeros are counted apart: ReLU makes many, and every grid holds them exactly."""
+    """Exact zeros are counted apart: ReLU makes many, and every number format holds them exactly."""
     first_bin: int = 0
     counts: Array = field(default_factory=lambda: np.zeros(0, np.int64))
 
@@ -48,6 +50,10 @@ class Histogram:
         """The magnitudes at which the bins start, and the largest magnitude after them."""
         bits = np.arange(self.first_bin, self.first_bin + len(self.counts), dtype=np.uint32) << _SHIFT
         return np.append(bits.view(np.float32).astype(np.float64), self.amax)
+
+    def count_below(self, limits: Array | float) -> Array:
+        """How many magnitudes are under each limit, zeros aside, if they lie evenly inside each bin."""
+        return np.interp(limits, self.edges, np.append(0, np.cumsum(self.counts)))
 
     def add(self, values: Array, samples: int = 1) -> None:
         """Count the finite ones of `values`, which come from a batch of so many samples."""
@@ -137,6 +143,8 @@ def _histogram_of(values: Array) -> Histogram:
 
 @dataclass
 class Statistics:
+    """What a pass over the samples measured: a histogram for each quantized tensor, and FP16's ranges."""
+
     samples: int = 0
     histograms: dict[str, Histogram] = field(default_factory=dict)
     magnitudes: dict[str, float] = field(default_factory=dict)

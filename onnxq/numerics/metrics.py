@@ -13,7 +13,9 @@ _STANDARD_ERRORS, _MOST_CHANCE_DB = 1.5, 4.0
 
 
 @dataclass
-class Difference:
+class ErrorSums:
+    """The running sums that give the SQNR, the cosine and the largest error."""
+
     count: int = 0
     signal: float = 0.0
     other_signal: float = 0.0
@@ -55,7 +57,9 @@ class Difference:
 
 
 @dataclass
-class Share:
+class HitRate:
+    """A running count of matches."""
+
     hits: int = 0
     count: int = 0
 
@@ -68,13 +72,13 @@ class Share:
         return 100 * self.hits / self.count if self.count else None
 
 
-def decibels_of(noises: Array) -> float:
+def sqnr_of_noises(noises: Array) -> float:
     """The SQNR that noises relative to the signal add up to."""
     total = float(noises.sum())
     return -10 * math.log10(max(total, 10 ** (-EXACT_DB / 10))) if math.isfinite(total) else -math.inf
 
 
-def assured_decibels(noises: Array, signals: Array) -> float:
+def sqnr_lower_bound(noises: Array, signals: Array) -> float:
     """The SQNR of these runs, less what luck in drawing them may have added."""
     noise, signal = float(noises.sum()), float(signals.sum())
     if not math.isfinite(noise):
@@ -82,12 +86,12 @@ def assured_decibels(noises: Array, signals: Array) -> float:
     if len(noises) > 1 and signal:
         # A run's noise may grow with its signal, as in a longer sentence. Only the rest is chance.
         noise += _chance_in_sum(noises - signals * (noise / signal))
-    return Difference(signal=signal, noise=noise).sqnr_db
+    return ErrorSums(signal=signal, noise=noise).sqnr_db
 
 
 def is_worse(noises: Array, others: Array, allowance_db: float) -> bool:
     """Whether the same runs have more noise than `others`, past the allowance and past what chance explains."""
-    loss_db = decibels_of(others) - decibels_of(noises) - allowance_db
+    loss_db = sqnr_of_noises(others) - sqnr_of_noises(noises) - allowance_db
     if not 0 < loss_db < _MOST_CHANCE_DB or len(noises) < 2:
         return loss_db > 0
     excess = noises - others * 10 ** (allowance_db / 10)

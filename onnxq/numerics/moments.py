@@ -18,6 +18,8 @@ def block_size(features: Sequence[tuple[int, int]], budget: int) -> int:
 
 @dataclass
 class Moments:
+    """The running mean and block-diagonal covariance of the rows that a layer multiplies."""
+
     groups: int
     block: int
     """The covariance is kept in diagonal blocks at most this wide. With 0, only the mean is."""

@@ -4,8 +4,8 @@ import numpy as np
 
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.entropy import kl_threshold, tvm_kl_threshold
-from onnxq.numerics.grid import Grid
 from onnxq.numerics.histogram import Histogram
+from onnxq.numerics.number_format import NumberFormat
 
 _MSE_CANDIDATES = 2.0 ** -np.linspace(0, 6, 121)
 # Zeros count as at most 75% of a tensor. More would turn a harmless percentile into clipping much of the rest.
@@ -13,7 +13,10 @@ _MOST_ZEROS_PER_VALUE = 3
 _KL_MOST_CLIPPED = 0.1  # percent of the values that are not zero
 
 
-def threshold(histogram: Histogram, method: str, grid: Grid, percentile: float = 99.99, tvm: bool = False) -> float:
+def threshold(
+    histogram: Histogram, method: str, number_format: NumberFormat, percentile: float = 99.99, tvm: bool = False
+) -> float:
+    """The magnitude at which a method clips a tensor: `max`, `percentile`, `kl` or `mse`."""
     if method == "max" or not histogram.amax:
         return histogram.amax
     if method == "percentile":
@@ -21,22 +24,22 @@ def threshold(histogram: Histogram, method: str, grid: Grid, percentile: float =
         return _percentile(histogram, percentile, zeros) or _percentile(histogram, percentile, 0)
     if method == "kl":
         # The divergence weighs a clipped value by its count, never by how far it moves, hence the floor.
-        found = tvm_kl_threshold(histogram) if tvm else kl_threshold(histogram, 2 ** (grid.bits - 1))
+        found = tvm_kl_threshold(histogram) if tvm else kl_threshold(histogram, 2 ** (number_format.bits - 1))
         return max(found, _percentile(histogram, 100 - _KL_MOST_CLIPPED, 0))
     candidates = histogram.amax * _MSE_CANDIDATES
-    return float(candidates[np.argmin(sum(squared_errors(histogram, candidates, grid)))])
+    return float(candidates[np.argmin(sum(squared_errors(histogram, candidates, number_format)))])
 
 
-def squared_errors(histogram: Histogram, thresholds: Array, grid: Grid) -> tuple[Array, Array]:
+def squared_errors(histogram: Histogram, thresholds: Array, number_format: NumberFormat) -> tuple[Array, Array]:
     """The summed squared error at each threshold: that of rounding, and that of clipping."""
     edges, counts = histogram.edges, histogram.counts
     centres = (edges[:-1] + edges[1:]) / 2
-    steps = grid.steps(np.maximum(histogram.low, -thresholds), np.minimum(histogram.high, thresholds))
+    steps = number_format.steps(np.maximum(histogram.low, -thresholds), np.minimum(histogram.high, thresholds))
     steps = np.where(thresholds > histogram.amax, steps * thresholds / histogram.amax, steps)
     # Bins are too coarse to say where in a step a value lies, so rounding counts as uniform noise.
     below = [np.append(0, np.cumsum(counts * centres**power)) for power in (0, 2)]
     flushed = np.searchsorted(centres, steps / 2)
-    rounding = below[1][flushed] + (below[0][-1] - below[0][flushed]) * steps**2 / 12
+    rounding = below[1][flushed] + (below[0][-1] - below[0][flushed]) * number_format.noise(steps)
     above = [np.append(np.cumsum((counts * centres**power)[::-1])[::-1], 0) for power in (0, 1, 2)]
     count, total, squares = (sums[np.searchsorted(centres, thresholds)] for sums in above)
     return rounding, np.maximum(squares - 2 * thresholds * total + thresholds**2 * count, 0)
@@ -44,8 +47,8 @@ def squared_errors(histogram: Histogram, thresholds: Array, grid: Grid) -> tuple
 
 def clipped_share(histogram: Histogram, limit: float) -> float:
     """The percentage of values whose magnitude is over `limit`."""
-    below = np.interp(limit, histogram.edges, np.append(0, np.cumsum(histogram.counts)))
-    return 0.0 if limit >= histogram.amax else float(100 * (histogram.counts.sum() - below) / histogram.total)
+    above = histogram.counts.sum() - histogram.count_below(limit)
+    return 0.0 if limit >= histogram.amax else float(100 * above / histogram.total)
 
 
 def _percentile(histogram: Histogram, percent: float, zeros: int) -> float:

@@ -3,13 +3,13 @@
 import numpy as np
 
 from onnxq.numerics.arrays import Array
-from onnxq.numerics.grid import Grid
+from onnxq.numerics.number_format import NumberFormat
 
 _DAMPING = 0.01
 _LEAF = 16
 
 
-def feedback_of(covariance: Array, noise: float, shrinkage: float) -> tuple[Array, Array]:
+def error_feedback(covariance: Array, noise: float, shrinkage: float) -> tuple[Array, Array]:
     """For covariances [groups, K, K]: the order to round in, and how much of each error goes to each later input.
 
     `noise` is the variance that quantizing adds to every input, and `shrinkage` inflates each input's own.
@@ -26,7 +26,7 @@ def feedback_of(covariance: Array, noise: float, shrinkage: float) -> tuple[Arra
     return order, lower
 
 
-def compensated_levels(exact: Array, order: Array, feedback: Array, grid: Grid) -> Array:
+def compensated_levels(exact: Array, order: Array, feedback: Array, number_format: NumberFormat) -> Array:
     """Round `exact`, which is [groups, outputs, K] in units of the step."""
     wanted = np.ascontiguousarray(exact.transpose(0, 2, 1)[:, order], np.float32)
     targets, errors, levels = wanted.copy(), np.empty_like(wanted), np.empty(wanted.shape, np.int8)
@@ -41,7 +41,7 @@ def compensated_levels(exact: Array, order: Array, feedback: Array, grid: Grid) 
             return
         for index in reversed(range(start, end)):
             target = targets[:, index] + (feedback[:, None, index + 1 : end, index] @ errors[:, index + 1 : end])[:, 0]
-            rounded = np.rint(target, out=target).clip(grid.low, grid.high, out=target)
+            rounded = number_format.round(target).clip(number_format.low, number_format.high, out=target)
             levels[:, index] = rounded
             np.subtract(wanted[:, index], rounded, out=errors[:, index])
 

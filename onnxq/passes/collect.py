@@ -37,16 +37,19 @@ def unusable_tensors(statistics: Statistics) -> dict[str, str]:
 
 
 def watched_by(plan: Plan) -> dict[str, list[str]]:
+    """The activations that a plan quantizes, each with the nodes that read it through its pair."""
     return {name: [site.node for site in sites] for name, sites in plan.sites.items()}
 
 
 def every_activation(model: Model) -> list[str]:
+    """The names of all float32 activations that can be observed."""
     graphs = filter(can_tap, model.graphs())
     made = (x for graph in graphs for x in (*graph.inputs, *(y for node in graph.nodes for y in node.outputs)))
     return list(dict.fromkeys(tensor.name for tensor in made if tensor.name and tensor.dtype == FLOAT32))
 
 
 def collect(model: Model, watched: Watched, magnitudes: bool, batches: Iterable[Batch], runtime: Runtime) -> Statistics:
+    """The histograms of the watched tensors, and with `magnitudes` every tensor's largest magnitude."""
     probe, statistics = StatisticsProbe(model, watched, magnitudes), Statistics.empty(watched)
     for one in probe.digests(batches, runtime, "calibrating", probe.statistics):
         statistics.merge(one)
@@ -54,6 +57,8 @@ def collect(model: Model, watched: Watched, magnitudes: bool, batches: Iterable[
 
 
 class StatisticsProbe(Probe):
+    """A probe on the tensors that calibration measures."""
+
     def __init__(self, model: Model, watched: Watched, magnitudes: bool) -> None:
         super().__init__(model)
         for name, readers in watched.items():
@@ -61,7 +66,7 @@ class StatisticsProbe(Probe):
         self._watched, self._extremes = list(watched), _watch_extremes(self) if magnitudes else []
 
     def statistics(self, batch: Batch, values: Mapping[Any, Array]) -> Statistics:
-        """Of one batch."""
+        """The histograms and largest magnitudes of one batch."""
         statistics = Statistics(batch.count)
         for name in self._watched:
             if values[name].size <= FEW:
@@ -77,7 +82,7 @@ class StatisticsProbe(Probe):
 
 
 def _watch_extremes(probe: Probe) -> list[str]:
-    """The graph finds each tensor's ends itself, so that only two numbers come out for each."""
+    """Watch each tensor's minimum and maximum. The graph finds them, so only two numbers come out."""
     names, model = [], probe.model
     original = set(probe.nodes.values())
     for graph in filter(can_tap, model.graphs()):

@@ -11,11 +11,15 @@ from onnxq.graph.ir import FLOAT32, Graph, Model, Node, Tensor
 from onnxq.graph.layers import Layer
 from onnxq.graph.linear import add_bias
 from onnxq.numerics.arrays import Array
-from onnxq.numerics.grid import INT32_BIAS, Grid, Scale
+from onnxq.numerics.integer_format import INT32_BIAS
+from onnxq.numerics.number_format import NumberFormat
+from onnxq.numerics.scale import Granularity, Scale
 from onnxq.passes.plan import Plan
 from onnxq.passes.solve import QuantizedWeight, Solution, integer_bias
 from onnxq.recipe import Recipe
 from onnxq.targets import target_named
+
+_Key = tuple[Tensor, int, Graph]
 
 
 def emit(prepared: Model, plan: Plan, solution: Solution, recipe: Recipe) -> tuple[Model, list[TableRow]]:
@@ -28,7 +32,7 @@ def emit(prepared: Model, plan: Plan, solution: Solution, recipe: Recipe) -> tup
         weight = solution.weights[layer.node.name]
         if layer.node.name in solution.bias_shifts:
             add_bias(model, layer, solution.bias_shifts[layer.node.name])
-        if target_named(recipe.target).integer_kernels and layer.data.name in solution.activations:
+        if target_named(recipe.target).quantizes_bias and layer.data.name in solution.activations:
             _quantize_bias(writer, layer, weight.scale, solution.activations[layer.data.name])
         writer.weight(layer.node, layer.weight_index, weight, as_pair=recipe.weights == "pair")
     for name, sites in plan.sites.items():
@@ -48,8 +52,9 @@ def store_as_pair(model: Model, dequantizer: Node, values: Array) -> None:
 
 
 def _quantize_bias(writer: "_Writer", layer: Layer, weight: Scale, data: Scale) -> None:
-    if (bias := integer_bias(layer)) is not None and weight.grid.dtype == "int8":
-        scale = Scale(np.asarray(weight.step * data.step), INT32_BIAS, "product", None if weight.axis is None else 0)
+    if (bias := integer_bias(layer)) is not None and weight.format.dtype == "int8":
+        granularity = Granularity(None if weight.axis is None else 0)
+        scale = Scale(np.asarray(weight.step * data.step), INT32_BIAS, "product", granularity)
         writer.weight(layer.node, 2, QuantizedWeight(scale, scale.quantize(bias)), as_pair=False)
 
 
@@ -58,14 +63,14 @@ class _Writer:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._made: dict[tuple[Tensor, int, Graph], Tensor] = {}
+        self._made: dict[_Key, Tensor] = {}
         self._rows: dict[tuple[Tensor, int], tuple[TableRow, dict[str, None], object]] = {}
 
     def activation(self, node: Node, index: int, scale: Scale) -> None:
         tensor = values = node.inputs[index]
         key = (tensor, id(scale), node.graph)
         if key not in self._made:
-            if scale.grid.bits < 8:  # Q saturates only at the ends of its type
+            if scale.format.bits < 8:  # Q saturates only at the ends of its type
                 clipped = self._model.variable(f"{tensor.name}_clipped", FLOAT32, tensor.shape)
                 ends = [np.asarray(end, np.float32) for end in scale.ends]
                 values = self._model.add(node.graph, "Clip", [tensor, *ends], clipped)
@@ -77,7 +82,7 @@ class _Writer:
         key = (tensor, id(weight), node.graph)
         if key not in self._made:
             if not as_pair:
-                levels = self._model.constant(f"{tensor.name}_quantized", _stored(weight.levels, scale.grid))
+                levels = self._model.constant(f"{tensor.name}_quantized", _stored(weight.levels, scale.format))
                 self._made[key] = self._dequantize(node.graph, tensor, levels, self._operands(tensor, scale), scale)
             elif weight.is_nearest and scale.method == "max":
                 self._made[key] = self._pair(node.graph, tensor, tensor, scale)
@@ -89,9 +94,7 @@ class _Writer:
     def rows(self) -> list[TableRow]:
         return [replace(row, consumers=list(consumers)) for row, consumers, _ in self._rows.values()]
 
-    def _connect(
-        self, node: Node, index: int, key: tuple[Tensor, int, Graph], kind: str, scale: Scale, identified: object
-    ) -> None:
+    def _connect(self, node: Node, index: int, key: _Key, kind: str, scale: Scale, identified: object) -> None:
         tensor = key[0]
         if key[:2] not in self._rows:  # holding `identified` keeps its id from being used again
             shape = list(tensor.values.shape) if kind == "weight" else None
@@ -110,15 +113,14 @@ class _Writer:
         return self._model.add(graph, "DequantizeLinear", [levels, *operands], result, **_axis(scale))
 
     def _operands(self, tensor: Tensor, scale: Scale) -> list[Tensor]:
-        zero_point = _stored(np.full(scale.step.shape, scale.zero_point), scale.grid)
-        return [
-            self._model.constant(f"{tensor.name}_scale", scale.step.astype(np.float32)),
-            self._model.constant(f"{tensor.name}_zero_point", zero_point),
-        ]
+        zero_point = _stored(np.full(scale.step.shape, scale.zero_point), scale.format)
+        named = {"scale": scale.step.astype(np.float32), "zero_point": zero_point}
+        return [self._model.constant(f"{tensor.name}_{role}", values) for role, values in named.items()]
 
 
-def _stored(levels: Array, grid: Grid) -> Array:
-    return levels.astype(helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, grid.dtype.upper())), copy=False)
+def _stored(levels: Array, number_format: NumberFormat) -> Array:
+    kind = getattr(onnx.TensorProto, number_format.dtype.upper())
+    return levels.astype(helper.tensor_dtype_to_np_dtype(kind), copy=False)
 
 
 def _axis(scale: Scale) -> dict[str, int]:

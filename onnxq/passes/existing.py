@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from onnxq.formats.table import TableRow, numbers
-from onnxq.graph.ir import Constant, Model, Node, Tensor
+from onnxq.graph.ir import Constant, Model, Node
 from onnxq.graph.quantizers import quantizer_of, unquantized
-from onnxq.numerics.grid import Scale
+from onnxq.numerics.scale import Scale
 
 _INTEGER_TYPES = ("int4", "uint4", "int8", "uint8", "int16", "uint16", "int32")
 
@@ -18,12 +18,12 @@ def existing_rows(model: Model) -> list[TableRow]:
     for node in model.nodes():
         if node.op == "DequantizeLinear" and (row := _row(node)) is not None:
             known = rows.setdefault((row.name, repr((row.scale, row.zero_point, row.axis))), row)
-            known.consumers.extend(name for name in _consumers(node.outputs[0]) if name not in known.consumers)
+            known.consumers.extend(x.name for x in node.outputs[0].readers if x.name not in known.consumers)
     return list(rows.values())
 
 
 def existing_scales(model: Model) -> dict[str, Scale]:
-    """By activation. Its other readers share that scale, and need no data."""
+    """The scale that the model has for each activation. Its other readers share that, and need no data."""
     rows = [row for row in existing_rows(model) if row.kind == "activation" and row.axis is None]
     return {row.name: replace(row.as_scale(), method="given") for row in rows}
 
@@ -45,10 +45,5 @@ def _row(dequantizer: Node) -> TableRow | None:
     name = source.name.removesuffix("_quantized") if quantizer_of(dequantizer) is None else source.name
     kind, bits = "weight" if is_weight else "activation", int(dtype.lstrip("uint"))
     weight_shape = list(source.values.shape) if is_weight else None
-    return TableRow(
-        name, kind, dtype, bits, numbers(scale.reshape(shape)), points.tolist(), axis, "given", [], weight_shape
-    )
-
-
-def _consumers(tensor: Tensor) -> list[str]:
-    return [reader.name for reader in tensor.readers]
+    steps = numbers(scale.reshape(shape))
+    return TableRow(name, kind, dtype, bits, steps, points.tolist(), axis, "given", [], weight_shape)

@@ -7,11 +7,13 @@ from onnxq.data.batch import Batch
 from onnxq.graph.ir import Graph, Model, Tensor
 from onnxq.graph.taps import tap
 from onnxq.progress import bar
-from onnxq.runtime.lanes import Result, run_each
+from onnxq.runtime.parallel import Result, run_each
 from onnxq.runtime.session import Runtime, Session
 
 
 class Probe:
+    """A copy of a model that returns the tensors which are watched."""
+
     def __init__(self, model: Model) -> None:
         self.model = model.copy()
         self.tensors, self.nodes = self.model.tensors(), self.model.nodes_by_name()
@@ -20,6 +22,10 @@ class Probe:
     def watch(self, key: Any, tensor: Tensor, graph: Graph | None = None) -> None:
         """Return `tensor` under a key of the caller's choice, whenever `graph` runs."""
         self._outputs[key] = tap(self.model, tensor, graph or self.model.graph)
+
+    def watch_outputs(self) -> None:
+        """Return the model's outputs so far under their own names."""
+        self._outputs |= {tensor.name: tensor.name for tensor in self.model.graph.outputs}
 
     def home(self, name: str, readers: Iterable[str] = ()) -> Graph:
         """Where to watch a tensor: in the one graph that reads it, so that a branch never taken yields nothing."""
@@ -32,6 +38,7 @@ class Probe:
     def stream(
         self, batches: Iterable[Batch], runtime: Runtime, title: str, optimized: bool = True
     ) -> Iterator[tuple[Batch, dict[Any, Any]]]:
+        """Each batch with its watched tensors, which last until the next is drawn."""
         session = Session(self.model, runtime, optimized)
         with bar(title, "samples") as progress:
             for batch in batches:
@@ -45,7 +52,7 @@ class Probe:
     def digests(
         self, batches: Iterable[Batch], runtime: Runtime, title: str, digest: Callable[[Batch, dict[Any, Any]], Result]
     ) -> Iterator[Result]:
-        """Faster than `stream`, where `digest` may run on several batches at once and keeps little of each."""
+        """What `digest` makes of each batch's watched tensors. Batches run in parallel, so it should keep little."""
 
         def work(batch: Batch, values: dict[str, Any]) -> tuple[int, Result]:
             return batch.count, digest(batch, {key: values[name] for key, name in self._outputs.items()})

@@ -1,6 +1,6 @@
 """From statistics and weights to scales."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,23 +8,26 @@ import numpy as np
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import Layer
 from onnxq.numerics.arrays import Array
-from onnxq.numerics.grid import INT32_BIAS, Grid, Scale, covering_scale
 from onnxq.numerics.half import fit_half
 from onnxq.numerics.histogram import Histogram
+from onnxq.numerics.integer_format import INT32_BIAS
+from onnxq.numerics.number_format import NumberFormat
 from onnxq.numerics.ranges import threshold
+from onnxq.numerics.scale import OperandSpec, Scale, covering_scale
 from onnxq.numerics.weight_ranges import choose_weight_scale
-from onnxq.passes.grids import activation_grid, weight_axis, weight_grid
-from onnxq.passes.plan import Plan
-from onnxq.passes.plan.selection import Settings
+from onnxq.passes.plan import Plan, ScaleGroup
 from onnxq.recipe import Recipe
 from onnxq.targets import target_named
 
 _UNREFINED_AUTO = "percentile"
-ThresholdSearch = Callable[[Sequence[str], Grid], float]
+Search = Callable[[Sequence[str], NumberFormat], float] | None
+"""What finds the threshold of a group of tensors under the method `auto`, if more than histograms is known."""
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
+    """A weight's levels and their scales."""
+
     scale: Scale
     levels: Array
     is_nearest: bool = True
@@ -33,6 +36,8 @@ class QuantizedWeight:
 
 @dataclass(frozen=True)
 class Solution:
+    """The scales, levels and bias corrections for a plan."""
+
     activations: Mapping[str, Scale]
     """By tensor."""
     weights: Mapping[str, QuantizedWeight]
@@ -44,12 +49,14 @@ class Solution:
 
 
 @dataclass(frozen=True)
-class Frozen:
+class FrozenScales:
     """Scales that are given, and are used as they are."""
 
     activations: Mapping[str, Scale] = field(default_factory=dict)
     weights: Mapping[str, Scale] = field(default_factory=dict)
     allows_rewrites: bool = True
+    widenable: Container[str] = ()
+    """The activations whose scale is from a calibration cache. Where several must share one, the largest serves."""
 
 
 def solve(
@@ -57,62 +64,49 @@ def solve(
     plan: Plan,
     histograms: Mapping[str, Histogram],
     recipe: Recipe,
-    frozen: Frozen,
-    search: ThresholdSearch | None = None,
+    frozen: FrozenScales,
+    search: Search = None,
     weights: Mapping[str, QuantizedWeight] | None = None,
 ) -> Solution:
-    """`search` is what the method `auto` uses, where there is more to go by than histograms."""
+    """The scales for a plan. The method `auto` uses `search` if there is one, and `weights` are reused if given."""
     activations: dict[str, Scale] = {}
     for group in plan.groups:
-        given = [frozen.activations[name] for name in group if name in frozen.activations]
-        if given:
-            scale = max(given, key=lambda one: float(one.step))
-        else:
-            scale = _storable(group_scale(group, histograms, plan.settings(group), recipe, search), recipe)
-        # A cache has a scale for each tensor, and those that meet must agree. Any other given scale is final.
-        activations |= {x: frozen.activations.get(x, scale) if scale.method != "cache" else scale for x in group}
+        given = {name: frozen.activations[name] for name in group.tensors if name in frozen.activations}
+        widest = max(given, key=lambda name: float(given[name].step), default="")
+        scale = given[widest] if given else _storable(group_scale(group, histograms, recipe, search), recipe)
+        activations |= dict.fromkeys(group.tensors, scale) | ({} if widest in frozen.widenable else given)
     return Solution(activations, weights or nearest_weights(model, plan, activations, recipe, frozen))
 
 
-def needs_statistics(settings: Settings, recipe: Recipe) -> bool:
-    return settings.amax is None and (settings.method or recipe.method) != "global"
-
-
-def group_scale(
-    group: Sequence[str],
-    histograms: Mapping[str, Histogram],
-    settings: Settings,
-    recipe: Recipe,
-    search: ThresholdSearch | None = None,
-) -> Scale:
+def group_scale(group: ScaleGroup, histograms: Mapping[str, Histogram], recipe: Recipe, search: Search = None) -> Scale:
     """One scale that covers what the method keeps of each tensor."""
-    method, grid = settings.method or recipe.method, activation_grid(recipe, settings.bits or recipe.activation_bits)
-    if not needs_statistics(settings, recipe):
-        limit = settings.amax or recipe.global_scale
-        return covering_scale(-limit, limit, grid, "global" if settings.amax is None else "amax")
-    members = [histograms[name] for name in group]
+    method, number_format = group.method, group.spec.format
+    if not group.needs_statistics:
+        limit = group.amax or recipe.global_scale
+        return covering_scale(-limit, limit, group.spec, "global" if group.amax is None else "amax")
+    members = [histograms[name] for name in group.tensors]
     if method == "auto" and search is not None:
-        limit = search(group, grid)
+        limit = search(group.tensors, number_format)
         stretch = max(limit / max(member.amax for member in members), 1)
         ends = [(max(x.low * stretch, -limit), min(x.high * stretch, limit)) for x in members]
     else:
         method = _UNREFINED_AUTO if method == "auto" else method
-        limits = [threshold(x, method, grid, recipe.percentile, recipe.kl_variant == "tvm") for x in members]
+        limits = [threshold(x, method, number_format, recipe.percentile, recipe.kl_variant == "tvm") for x in members]
         ends = [(max(x.low, -limit), min(x.high, limit)) for x, limit in zip(members, limits, strict=True)]
-    return covering_scale(min(low for low, _ in ends), max(high for _, high in ends), grid, method)
+    return covering_scale(min(low for low, _ in ends), max(high for _, high in ends), group.spec, method)
 
 
 def nearest_weights(
-    model: Model, plan: Plan, activations: Mapping[str, Scale], recipe: Recipe, frozen: Frozen
+    model: Model, plan: Plan, activations: Mapping[str, Scale], recipe: Recipe, frozen: FrozenScales
 ) -> dict[str, QuantizedWeight]:
+    """Each layer's weight rounded to its nearest levels. Layers that quantize one weight alike share them."""
     weights: dict[str, QuantizedWeight] = {}
     shared: dict[tuple[object, ...], QuantizedWeight] = {}
     for layer in plan.int8_layers(model):
         if layer.has_float_weight:
-            name = layer.node.name
-            bits = plan.weight_bits.get(name, recipe.weight_bits)
-            scale = frozen.weights.get(name) or _weight_scale(layer, activations.get(layer.data.name), bits, recipe)
-            key = (layer.weight_tensor.name, scale.axis, scale.grid, scale.step.tobytes(), scale.zero_point.tobytes())
+            name, data = layer.node.name, activations.get(layer.data.name)
+            scale = frozen.weights.get(name) or _weight_scale(layer, data, plan.weights[name], recipe)
+            key = (layer.weight_tensor.name, scale.axis, scale.format, scale.step.tobytes(), scale.zero_point.tobytes())
             if key not in shared:
                 shared[key] = QuantizedWeight(scale, scale.quantize(layer.weight))
             weights[name] = shared[key]
@@ -124,18 +118,18 @@ def integer_bias(layer: Layer) -> Array | None:
     bias, attrs = layer.node.constant(2), layer.node.attrs
     if bias is None or layer.weight_index != 1 or attrs.get("alpha", 1) != 1 or attrs.get("beta", 1) != 1:
         return None
-    channels = layer.weight.shape[layer.output_axis(1, layer.weight.ndim) or 0]
+    channels = layer.weight.shape[layer.output_axis(layer.weight.ndim) or 0]
     fits = layer.node.op != "ConvTranspose" and (bias.size == 1 or bias.size == bias.shape[-1] == channels)
     return np.broadcast_to(bias.reshape(-1), channels) if fits else None
 
 
-def _weight_scale(layer: Layer, data: Scale | None, bits: int, recipe: Recipe) -> Scale:
-    axis = weight_axis(layer, recipe)
-    scale = choose_weight_scale(layer.weight, axis, weight_grid(layer, recipe, bits), recipe.weight_scale)
-    if target_named(recipe.target).integer_kernels and data and (bias := integer_bias(layer)) is not None:
+def _weight_scale(layer: Layer, data: Scale | None, spec: OperandSpec, recipe: Recipe) -> Scale:
+    scale = choose_weight_scale(layer.weight, spec, recipe.weight_scale)
+    if target_named(recipe.target).quantizes_bias and data and (bias := integer_bias(layer)) is not None:
         # The bias's scale is the product of the other two. A tiny filter with a large bias would overflow int32.
         least = np.abs(bias) / (float(data.step) * INT32_BIAS.high / 2)
-        scale = replace(scale, step=np.asarray(np.maximum(scale.step, least.max() if axis is None else least), "f4"))
+        step = np.maximum(scale.step, least.max() if scale.axis is None else least)
+        scale = replace(scale, step=np.asarray(step, np.float32))
     return _storable(scale, recipe)
 
 

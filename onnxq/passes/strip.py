@@ -17,7 +17,7 @@ _RELU6 = 6
 
 
 def strip_quantizers(source: Model) -> Model:
-    """A weight that is stored as integers keeps its rounding. An FP16 remainder becomes FP32."""
+    """A copy without Q/DQ nodes, in FP32. A weight that is stored as integers keeps its rounding."""
     model = inline_local_functions(source.copy())
     infer_shapes(model)
     widen_half_precision(model)

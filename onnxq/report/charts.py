@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnxq.analysis.details import Distribution
+from onnxq.results.details import Distribution
 
 _MOST_TICKS = 7
 _BAR_HEIGHT = 100
@@ -12,7 +12,7 @@ _BAR_HEIGHT = 100
 
 @dataclass(frozen=True)
 class Mark:
-    """`x` and `y` are in percent of the plot, from its top left."""
+    """A point or a tick with its label. `x` and `y` are in percent of the plot, from its top left."""
 
     x: float
     y: float
@@ -21,6 +21,8 @@ class Mark:
 
 @dataclass(frozen=True)
 class Chart:
+    """A line chart, laid out."""
+
     x_title: str
     y_title: str
     marks: list[Mark]
@@ -29,7 +31,7 @@ class Chart:
 
 
 def line_chart(x_title: str, y_title: str, points: Sequence[tuple[float, float, str]]) -> Chart | None:
-    """Points are x, y and a label. Those that are not finite are left out."""
+    """The chart of points given as x, y and a label. Those that are not finite are left out."""
     points = [point for point in points if math.isfinite(point[1])]
     if not points:
         return None
@@ -38,17 +40,13 @@ def line_chart(x_title: str, y_title: str, points: Sequence[tuple[float, float, 
     def place(value: float, ticks: list[int]) -> float:
         return round(100 * (value - ticks[0]) / (ticks[-1] - ticks[0]), 2)
 
-    return Chart(
-        x_title,
-        y_title,
-        [Mark(place(x, xs), round(100 - place(y, ys), 2), label) for x, y, label in points],
-        [Mark(place(x, xs), 100, str(x)) for x in xs],
-        [Mark(0, 100 - place(y, ys), str(y)) for y in ys],
-    )
+    marks = [Mark(place(x, xs), round(100 - place(y, ys), 2), label) for x, y, label in points]
+    x_ticks = [Mark(place(x, xs), 100, str(x)) for x in xs]
+    return Chart(x_title, y_title, marks, x_ticks, [Mark(0, 100 - place(y, ys), str(y)) for y in ys])
 
 
 def histogram_path(distribution: Distribution) -> str:
-    """Bars one unit wide. Their height is logarithmic, or the few values that set the range would not show."""
+    """The SVG path of a histogram. Heights are logarithmic, or the few values that set the range would not show."""
     tallest = math.log(max(distribution.counts) + 2)
     heights = (round(_BAR_HEIGHT * math.log(count + 2) / tallest) if count else 0 for count in distribution.counts)
     return f"M0 {_BAR_HEIGHT}" + "".join(f"V{_BAR_HEIGHT - height}h1" for height in heights) + f"V{_BAR_HEIGHT}z"

@@ -7,15 +7,13 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from onnxq.analysis.comparison import Comparison, LayerError
-from onnxq.analysis.details import MOST_RANKED_UNASKED, Details
-from onnxq.analysis.sensitivity import Sensitivity
-from onnxq.analysis.summary import FAR_DB, Summary
-from onnxq.formats.table import TableRow
-from onnxq.numerics.metrics import EXACT_DB
 from onnxq.report.charts import Chart, histogram_path, line_chart
 from onnxq.report.terminal import summary_notes
 from onnxq.report.wording import JUDGED_ON, decibels, float_layers, percent
+from onnxq.results.comparison import Comparison, LayerError
+from onnxq.results.details import MOST_RANKED_UNASKED, ReportDetails
+from onnxq.results.sensitivity import Sensitivity
+from onnxq.results.summary import FAR_DB, Summary
 
 _CLOSE_DB = 25.0
 
@@ -26,33 +24,24 @@ class _Verdict:
     headline: str
 
 
-def quantization_page(name: str, summary: Summary, details: Details) -> bytes:
+def quantization_page(name: str, summary: Summary, details: ReportDetails) -> str:
+    """The report of `quantize`."""
     weighted = [layer.int8 for layer in summary.layers if layer.weighted]
-    calibrated = [f"Calibrated on {summary.calibration_samples} samples"] if summary.calibration_samples else []
-    return _page(
-        f"{name}, quantized for {summary.target}",
-        _verdict(summary.comparison),
-        summary.comparison,
-        details,
-        judged_on=JUDGED_ON.get(summary.judged_on or ""),
-        int8_share=summary.int8_share,
-        layer_counts=(sum(weighted), len(weighted)),
-        notes=calibrated + summary_notes(summary),
-        float_layers=float_layers(summary.layers),
-    )
+    notes = [f"Calibrated on {summary.calibration_samples} samples"] if summary.calibration_samples else []
+    title, counts = f"{name}, quantized for {summary.target}", (sum(weighted), len(weighted))
+    extras: dict[str, Any] = {"judged_on": JUDGED_ON.get(summary.judged_on or ""), "int8_share": summary.int8_share}
+    extras |= {"notes": notes + summary_notes(summary), "float_layers": float_layers(summary.layers)}
+    return _page(title, _verdict(summary.comparison), summary.comparison, details, layer_counts=counts, **extras)
 
 
-def comparison_page(fp32_name: str, quantized_name: str, comparison: Comparison, rows: list[TableRow]) -> bytes:
-    return _page(
-        f"{quantized_name} against {fp32_name}",
-        _verdict(comparison),
-        comparison,
-        Details(rows, depth=comparison.layers),
-        layer_counts=(comparison.int8_layers, comparison.weighted_layers),
-    )
+def comparison_page(fp32_name: str, quantized_name: str, comparison: Comparison, details: ReportDetails) -> str:
+    """The report of `compare`."""
+    title, counts = f"{quantized_name} against {fp32_name}", (comparison.int8_layers, comparison.weighted_layers)
+    return _page(title, _verdict(comparison), comparison, details, layer_counts=counts)
 
 
-def sensitivity_page(name: str, result: Sensitivity, details: Details) -> bytes:
+def sensitivity_page(name: str, result: Sensitivity, details: ReportDetails) -> str:
+    """The report of `sensitivity`."""
     verdict = _verdict(result.together)
     if result.layers:
         worst = result.layers[0]
@@ -76,38 +65,25 @@ def _verdict(comparison: Comparison | None) -> _Verdict:
     return _Verdict("good", f"Close to FP32: {figure}.")
 
 
-def _page(title: str, verdict: _Verdict, comparison: Comparison | None, details: Details, **extras: Any) -> bytes:
-    environment = Environment(
-        loader=PackageLoader("onnxq.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+def _page(title: str, verdict: _Verdict, comparison: Comparison | None, details: ReportDetails, **extras: Any) -> str:
+    environment = Environment(loader=PackageLoader("onnxq.report"), autoescape=True, undefined=StrictUndefined)
+    environment.trim_blocks = environment.lstrip_blocks = True
     environment.filters |= {"decibels": decibels, "percent": percent, "histogram_path": histogram_path}
     absent = dict.fromkeys(("judged_on", "int8_share", "layer_counts", "notes", "float_layers"))
-    page = environment.get_template("page.html").render(
-        absent | extras,
-        title=title,
-        verdict=verdict,
-        comparison=comparison,
-        details=details,
-        depth=_depth_chart(details.depth),
-        curve=_curve_chart(details),
-        most_ranked=MOST_RANKED_UNASKED,
-        version=version("onnxq"),
-    )
-    return page.encode(errors="backslashreplace")
+    extras |= {"depth": _depth_chart(details.depth), "curve": _curve_chart(details)}
+    environment.globals |= {"most_ranked": MOST_RANKED_UNASKED, "version": version("onnxq")}
+    template = environment.get_template("page.html")
+    return template.render(absent | extras, title=title, verdict=verdict, comparison=comparison, details=details)
 
 
 def _depth_chart(layers: Sequence[LayerError]) -> Chart | None:
-    """A layer that is still exact would flatten the rest of the chart."""
-    inexact = [(depth, x) for depth, x in enumerate(layers, 1) if x.sqnr_db < EXACT_DB / 2]
+    """The SQNR after each layer. Those that are still exact are left out, as they would flatten the rest."""
+    inexact = [(depth, x) for depth, x in enumerate(layers, 1) if not x.is_exact]
     points = [(depth, x.sqnr_db, f"{x.name} ({x.op}): {decibels(x.sqnr_db)} dB") for depth, x in inexact]
     return line_chart("layer, from input to output", "SQNR, dB", points)
 
 
-def _curve_chart(details: Details) -> Chart | None:
+def _curve_chart(details: ReportDetails) -> Chart | None:
     points = [
         (x.int8_share, x.comparison.sqnr_db, f"{x.reverted} in float: {decibels(x.comparison.sqnr_db)} dB")
         for x in details.curve

@@ -1,32 +1,30 @@
 """Results as text for a terminal."""
 
-import shlex
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 from tqdm import tqdm
 
-from onnxq.analysis.check.findings import CheckResult, Finding
-from onnxq.analysis.comparison import Comparison, OutputError
-from onnxq.analysis.sensitivity import LayerSensitivity, Sensitivity
-from onnxq.analysis.summary import FAR_DB, LayerSummary, PlanResult, Summary
 from onnxq.errors import printable
-from onnxq.graph.save import sidecar_path
-from onnxq.report.wording import JUDGED_ON, decibels, float_layers, percent
-from onnxq.targets import target_named, tensorrt_needed
+from onnxq.report.wording import JUDGED_ON, decibels, float_layers, left_over_note, percent
+from onnxq.results.comparison import Comparison, OutputError
+from onnxq.results.findings import CheckResult, Finding
+from onnxq.results.sensitivity import LayerSensitivity, Sensitivity
+from onnxq.results.summary import FAR_DB, LayerSummary, PlanResult, SavedFiles, Summary
 
 _MOST_NAMES = 3
 _MOST_OUTPUTS = 12
 _MOST_FINDINGS = 10  # of one rule
 
 
-def summary_text(summary: Summary, source: Sequence[Path], model: Path, written: Sequence[Path]) -> str:
+def summary_text(summary: Summary, saved: SavedFiles) -> str:
+    """What `quantize` prints."""
     share = "" if summary.int8_share is None else f", {summary.int8_share:.1f}% of multiply-adds"
-    lines = [f"INT8: {_layer_counts(summary.layers)}{share}", *_float_lines(summary.layers)]
+    lines = [f"INT8: {_layer_counts(summary.layers)}{share}"]
+    lines += [printable(f"Float: {why}: {_some(names)}") for why, names in float_layers(summary.layers).items()]
     if summary.calibration_samples:
-        lines.append(f"Calibrated on {summary.calibration_samples} samples{_left_over(summary.left_over_samples)}")
+        lines.append(f"Calibrated on {summary.calibration_samples} samples{left_over_note(summary.left_over_samples)}")
     lines += summary_notes(summary)
     lines += map(_finding_line, summary.findings[:_MOST_NAMES])
     if (result := summary.comparison) is not None:
@@ -39,13 +37,9 @@ def summary_text(summary: Summary, source: Sequence[Path], model: Path, written:
                 f"under {FAR_DB:g}. Do not deploy it untested.",
                 "`onnxq sensitivity` finds the layers that hurt, and --min-sqnr leaves them in float.",
             ]
-    weights = [path for path in written if path in (model, sidecar_path(model))]
-    lines += ["", f"Wrote {printable(model)}: {_size(weights)}, from {_size(source)}"]
-    lines += [f"Wrote {printable(path)}" for path in written if path != model]
-    if target_named(summary.target).integer_kernels:
-        return "\n".join([*lines, "Run it with onnxruntime's CPU provider."])
-    lines.append(f"Build it with TensorRT {tensorrt_needed(summary.opset)} or later (opset {summary.opset}):")
-    return "\n".join([*lines, printable(trtexec_line(summary, model))])
+    size, source_size = (tqdm.format_sizeof(count, "B") for count in (saved.size, saved.source_size))
+    written = [f"Wrote {saved.model}: {size}, from {source_size}", *(f"Wrote {path}" for path in saved.others)]
+    return "\n".join([*lines, "", *map(printable, written + saved.usage)])
 
 
 def summary_notes(summary: Summary) -> list[str]:
@@ -67,13 +61,12 @@ def summary_notes(summary: Summary) -> list[str]:
             for x in drifts[: max(_MOST_NAMES, min(sum(x.matters for x in drifts), _MOST_FINDINGS))]
         ]
         if count := sum(drift.matters for drift in drifts):
-            lines.append(
-                f"WARNING: {count} weight(s) have drifted from their scales. --refresh-weight-scales mends that"
-            )
+            lines += [f"WARNING: {count} weight(s) have drifted from their scales. --refresh-weight-scales mends that"]
     return lines
 
 
 def sensitivity_text(result: Sensitivity) -> str:
+    """What `sensitivity` prints."""
     columns: dict[str, Callable[[LayerSensitivity], str]] = {
         "layer": lambda x: x.name + (f" (+{len(x.members) - 1})" if x.members[1:] else ""),
         "op": lambda x: x.op,
@@ -98,25 +91,11 @@ def sensitivity_text(result: Sensitivity) -> str:
     return "\n".join(lines)
 
 
-def trtexec_line(summary: Summary, model: Path) -> str:
-    words = ["trtexec", f"--onnx={model}", f"--saveEngine={model.with_suffix('.engine')}"]
-    words += ["--int8", "--fp16"] if summary.target == "tensorrt8" else ["--stronglyTyped"]
-    for option, end in (("min", 0), ("opt", 1), ("max", 1)) if summary.dynamic_shapes else ():
-        shapes = (
-            f"{repr(name) if ':' in name else name}:{'x'.join(map(str, ends[end]))}"
-            for name, ends in summary.dynamic_shapes.items()
-        )
-        words.append(f"--{option}Shapes={','.join(shapes)}")
-    return shlex.join(words)
-
-
 def comparison_text(result: Comparison, layers: bool) -> str:
+    """What `compare` prints."""
     counts = f"{result.int8_layers} of {result.weighted_layers} weighted layers are INT8"
-    lines = [
-        f"{result.samples} samples{_left_over(result.left_over_samples)}; {counts}",
-        "",
-        *_error_lines(result, None),
-    ]
+    lines = [f"{result.samples} samples{left_over_note(result.left_over_samples)}; {counts}", ""]
+    lines += _error_lines(result, None)
     if layers:
         rows = [(x.name, x.op, decibels(x.sqnr_db), f"{x.cosine:.5f}", f"{x.max_abs_error:.4g}") for x in result.layers]
         lines += ["", table(("layer", "op", "SQNR dB", "cosine", "largest error"), rows, left=2)]
@@ -124,6 +103,7 @@ def comparison_text(result: Comparison, layers: bool) -> str:
 
 
 def check_text(result: CheckResult) -> str:
+    """What `check` prints."""
     by_rule: dict[tuple[str, str], list[Finding]] = {}
     for finding in result.findings:
         by_rule.setdefault((finding.severity, finding.rule), []).append(finding)
@@ -142,24 +122,19 @@ def check_text(result: CheckResult) -> str:
 
 
 def plan_text(result: PlanResult) -> str:
+    """What `plan` prints."""
     rows = [(x.name, x.op, "INT8" if x.int8 else f"float: {x.float_reason}") for x in result.layers]
-    readers = [
-        (
-            x.tensor,
-            x.method if x.amax is None else f"amax {x.amax:g}",
-            x.bits,
-            _some(x.consumers),
-            _some(x.shares_scale_with),
-        )
-        for x in result.quantizers
-    ]
+    readers = []
+    for one in result.quantizers:
+        limit = one.method if one.amax is None else f"amax {one.amax:g}"
+        readers.append((one.tensor, limit, one.bits, _some(one.consumers), _some(one.shares_scale_with)))
     layers = table(("layer", "op", "runs in"), rows, left=3)
     quantizers = table(("quantized activation", "range", "bits", "read by", "shares its scale with"), readers, left=5)
     return f"{layers}\n\n{quantizers}\n\nINT8 for {result.target}: {_layer_counts(result.layers)}"
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], left: int) -> str:
-    """The first `left` columns hold names, and the rest numbers."""
+    """A text table whose first `left` columns hold names, and the rest numbers."""
     cells = [[printable(cell) for cell in row] for row in rows]
     alignment = ["left" if column < left else "right" for column in range(len(headers))] if cells else None
     return tabulate(cells, headers, disable_numparse=True, colalign=alignment)
@@ -167,13 +142,8 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], left: int) -> s
 
 def _error_lines(result: Comparison, most: int | None) -> list[str]:
     def row(name: str, error: OutputError) -> tuple[str, ...]:
-        return (
-            name,
-            decibels(error.sqnr_db),
-            f"{error.cosine:.5f}",
-            f"{error.max_abs_error:.4g}",
-            percent(error.agreement),
-        )
+        figures = decibels(error.sqnr_db), f"{error.cosine:.5f}", f"{error.max_abs_error:.4g}"
+        return (name, *figures, percent(error.agreement))
 
     shown = result.outputs
     if most is not None and len(shown) > most:
@@ -200,10 +170,6 @@ def _layer_counts(layers: Sequence[LayerSummary]) -> str:
     return ", ".join(counts) or "no layers"
 
 
-def _float_lines(layers: Sequence[LayerSummary]) -> list[str]:
-    return [printable(f"Float: {reason}: {_some(names)}") for reason, names in float_layers(layers).items()]
-
-
 def _finding_line(finding: Finding) -> str:
     where = "" if finding.node is None else f" node {finding.node!r}:"
     return printable(f"{finding.severity} [{finding.rule}]{where} {finding.message}. {finding.fix}")
@@ -212,11 +178,3 @@ def _finding_line(finding: Finding) -> str:
 def _some(names: Sequence[str]) -> str:
     rest = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(names[:_MOST_NAMES]) + rest
-
-
-def _left_over(count: int) -> str:
-    return f" ({count} more were NOT USED: they do not fill the model's fixed batch)" if count else ""
-
-
-def _size(paths: Sequence[Path]) -> str:
-    return str(tqdm.format_sizeof(sum(path.stat().st_size for path in paths), "B"))

@@ -1,1 +1,1 @@
-"""Running models: onnxruntime sessions, taps on their tensors, and TensorRT's builder."""
+"""Running models: onnxruntime sessions, the executors of long jobs, and TensorRT's builder."""

@@ -1,7 +1,7 @@
 """Running a `Model` in onnxruntime."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,13 +14,14 @@ from onnx import helper
 from onnxq.errors import Error, one_line, quoted
 from onnxq.files import PathLike
 from onnxq.graph.ir import Model
+from onnxq.graph.sections import Sections
 from onnxq.graph.to_proto import skeleton
-from onnxq.runtime.pieces import pieces_of
 
 Feed = Mapping[str, Any]
 _CPU = "CPUExecutionProvider"
 _FATAL_ONLY = 4  # failures reach the user as one Error, not also as a log line
 _RANDOM_SEED = 1.0
+MOST_WHOLE_NODES, SECTION_NODES = 4000, 1000
 RANDOM_OPS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
 
 
@@ -47,23 +48,20 @@ class Runtime:
 
 
 class Session:
-    """Q/DQ is computed as the ONNX spec defines it, never by fused integer kernels, which can saturate on AVX2."""
+    """A model that is ready to run.
+
+    Q/DQ is computed as the ONNX spec defines it, never by fused integer kernels, which can saturate on AVX2.
+    """
 
     def __init__(self, model: Model, runtime: Runtime, optimized: bool = True) -> None:
         self._label = model.label
         self._outputs = [tensor.name for tensor in model.graph.outputs]
-        proto, arrays = skeleton(model, as_declared=False)
-        proto.ir_version = min(proto.ir_version, highest_ir_version())
-        _seed_random_ops(proto.graph)
-        self._pieces = []
-        for piece in pieces_of(proto):
-            inputs, outputs = ([info.name for info in infos] for infos in (piece.graph.input, piece.graph.output))
-            self._pieces.append((self._start(piece, arrays, runtime, optimized), inputs, outputs))
+        self._sections = [self._start(section, runtime, optimized) for section in _sections(model)]
 
     def run(self, feed: Feed, origin: str = "a sample") -> dict[str, Any]:
         values = dict(feed)
         try:
-            for session, inputs, outputs in self._pieces:
+            for session, inputs, outputs in self._sections:
                 given = {name: values[name] for name in inputs if name in values}
                 values.update(zip(outputs, session.run(outputs, given), strict=True))
         except Exception as cause:
@@ -72,32 +70,44 @@ class Session:
             ) from cause
         return {name: values[name] for name in self._outputs}
 
-    def _start(self, proto: onnx.ModelProto, arrays: Mapping[str, Any], runtime: Runtime, optimized: bool) -> Any:
-        options, names = _options(runtime, optimized), [x.name for x in proto.graph.initializer if x.name in arrays]
+    def _start(self, model: Model, runtime: Runtime, optimized: bool) -> tuple[Any, list[str], list[str]]:
+        proto, arrays = skeleton(model, as_declared=False)
+        proto.ir_version = min(proto.ir_version, highest_ir_version())
+        _seed_random_ops(proto.graph)
+        options = _options(runtime, optimized)
         # onnxruntime reads these in place while it builds the session, so they must outlive that.
-        values = [ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(arrays[name])) for name in names]
-        options.add_external_initializers(names, values)
+        values = [ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array)) for array in arrays.values()]
+        options.add_external_initializers(list(arrays), values)
         try:
-            session = ort.InferenceSession(
-                proto.SerializeToString(), options, providers=[runtime.provider], enable_fallback=False
-            )
+            content = proto.SerializeToString()
+            session = ort.InferenceSession(content, options, providers=[runtime.provider], enable_fallback=False)
         except Exception as cause:  # onnxruntime's exceptions share no base but this one
             custom = "is not a registered function/op" in str(cause)
             fix = "Give the library that holds the op with --op-library" if custom else "Export the model again"
             raise Error(f"onnxruntime cannot load {self._label}: {one_line(cause)}. {fix}") from cause
         if runtime.provider not in session.get_providers():
             raise Error(f"provider: {runtime.provider} did not start. Check its drivers and libraries")
-        return session
+        return session, [x.name for x in model.graph.inputs], [x.name for x in model.graph.outputs]
 
 
 @cache
 def highest_opset() -> int:
+    """The latest opset that this onnxruntime loads."""
     return next(opset for opset in range(onnx.defs.onnx_opset_version(), 0, -1) if _loads(opset, 7))
 
 
 @cache
 def highest_ir_version() -> int:
+    """The latest IR version that this onnxruntime loads."""
     return next(version for version in range(onnx.IR_VERSION, 0, -1) if _loads(13, version))
+
+
+def _sections(model: Model) -> Iterable[Model]:
+    """A very long graph runs in sections, as onnxruntime's set-up time grows with the square of a graph's nodes."""
+    if len(model.graph.nodes) <= MOST_WHOLE_NODES:
+        return [model]
+    sections = Sections(model, SECTION_NODES)
+    return (sections.model(index, index) for index in range(len(sections)))
 
 
 def _options(runtime: Runtime, optimized: bool) -> Any:
@@ -118,7 +128,7 @@ def _options(runtime: Runtime, optimized: bool) -> Any:
 
 
 def _seed_random_ops(graph: onnx.GraphProto) -> None:
-    """Two models then draw the same noise, so that it does not count as error, and a run can be repeated."""
+    """Give random ops a seed. Two models then draw the same noise, which so does not count as error."""
     for node in graph.node:
         if node.op_type in RANDOM_OPS and not node.domain and all(entry.name != "seed" for entry in node.attribute):
             node.attribute.append(helper.make_attribute("seed", _RANDOM_SEED))

@@ -13,6 +13,7 @@ Profile = Mapping[str, tuple[Sequence[int], Sequence[int]]]
 
 
 def require_builder() -> None:
+    """Refuse to go on without TensorRT-RTX."""
     if importlib.util.find_spec("tensorrt_rtx") is None:
         raise Error("--build needs TensorRT-RTX, which is not installed. Install onnxq with its extra `tensorrt`")
 

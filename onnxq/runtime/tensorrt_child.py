@@ -5,6 +5,7 @@ import sys
 
 
 def main() -> int:
+    """Build the model that stdin names, and return the exit status."""
     import tensorrt_rtx as trt
 
     request = json.load(sys.stdin)

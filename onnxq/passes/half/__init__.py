@@ -9,13 +9,15 @@ from onnxq.graph.ir import FLOAT16, FLOAT32, Constant, Graph, Model, Node, Tenso
 from onnxq.passes.half.partition import fewest_casts
 from onnxq.passes.half.safety import float_inputs, float_outputs, safe_nodes
 
+Read = tuple[Node, int]
+
 
 def convert_to_half(model: Model, magnitudes: Mapping[str, float]) -> None:
-    """The inputs and outputs of the model, and of its bodies, keep their types."""
+    """Make the safe nodes FP16, in place. The inputs and outputs of the model and its bodies keep their types."""
     nodes = model.nodes()
     half = fewest_casts(nodes, safe_nodes(model, magnitudes))
     homes = {tensor: graph for graph in model.graphs() for tensor in graph.inputs}
-    reads: dict[Tensor, list[tuple[Node, int]]] = {}
+    reads: dict[Tensor, list[Read]] = {}
     for node in nodes:
         reads.update((tensor, []) for tensor in float_outputs(node))
         if node.kind not in ("Shape", "Size"):
@@ -35,9 +37,7 @@ def convert_to_half(model: Model, magnitudes: Mapping[str, float]) -> None:
     model.tidy()
 
 
-def _produce_half(
-    model: Model, tensor: Tensor, producer: Node, narrow: list[tuple[Node, int]], wide: list[tuple[Node, int]]
-) -> None:
+def _produce_half(model: Model, tensor: Tensor, producer: Node, narrow: list[Read], wide: list[Read]) -> None:
     if tensor.is_output:
         inner = model.variable(f"{tensor.name}_fp16", FLOAT16, tensor.shape)
         producer.outputs[list(producer.outputs).index(tensor)] = inner

@@ -17,6 +17,7 @@ _NEVER = 1 << 24
 
 
 def fewest_casts(nodes: Sequence[Node], safe: Collection[Node]) -> set[Node]:
+    """The safe nodes whose gain in FP16 outweighs the Casts that they need."""
     vertices = {node: index for index, node in enumerate((node for node in nodes if node in safe), 2)}
     edges = [(_HALF, vertex, _gain(node)) for node, vertex in vertices.items()]
     count = len(vertices) + 2
@@ -50,9 +51,8 @@ def _ends(nodes: Sequence[Node], vertices: dict[Node, int]) -> dict[Tensor, list
         for index, tensor in enumerate(node.inputs):
             is_levels = node.kind == "DequantizeLinear" and index == 0
             if not isinstance(tensor, Constant) and (is_levels or tensor.dtype == np.float32):
-                members = ends.setdefault(
-                    tensor, {vertices.get(tensor.inputs[0], _FULL) if tensor.inputs else _FULL: None}
-                )
+                maker = vertices.get(tensor.inputs[0], _FULL) if tensor.inputs else _FULL
+                members = ends.setdefault(tensor, {maker: None})
                 members[vertices.get(node, _FULL) if is_levels or index in own else _FULL] = None
         for tensor in node.outputs:
             if tensor.is_output and tensor.dtype == np.float32:

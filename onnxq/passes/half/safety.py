@@ -16,18 +16,14 @@ from onnxq.numerics import half
 from onnxq.numerics.arrays import largest_magnitude
 from onnxq.passes.collect import SAME_VALUES
 
-MOVING_OPS = (
-    *COMMUTING_OPS,
-    *("Concat", "Split", "Slice", "Gather", "Expand", "Tile", "Pad", "Where", "DepthToSpace", "SpaceToDepth"),
-)
+_COPYING = ("Concat", "Split", "Slice", "Gather", "Expand", "Tile", "Pad", "Where", "DepthToSpace", "SpaceToDepth")
+MOVING_OPS = (*COMMUTING_OPS, *_COPYING)
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Pow", "Min", "Max", "Clip")
 _ACTIVATIONS = ("Relu", "LeakyRelu", "PRelu", "Elu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "Erf")
 _NORMALIZATIONS = tuple(f"{kind}Normalization" for kind in ("Batch", "Layer", "Instance", "Group", "RMS"))
 _REDUCTIONS = ("ReduceMean", "ReduceMax", "ReduceMin", "GlobalMaxPool", *AVERAGE_POOLS)
-_HALF_OPS = {
-    *(*LAYER_OPS, *QUANTIZER_OPS, *MOVING_OPS, *_ARITHMETIC, *_ACTIVATIONS, *_NORMALIZATIONS, *_REDUCTIONS),
-    *("Softmax", "Resize"),
-}
+_HALF_OPS = {*LAYER_OPS, *QUANTIZER_OPS, *MOVING_OPS, *_ARITHMETIC, *_ACTIVATIONS, *_NORMALIZATIONS, *_REDUCTIONS}
+_HALF_OPS |= {"Softmax", "Resize"}
 _HEADROOM = 4  # for inputs larger than any that calibration saw
 _LEAST_MAGNITUDE = 2.0**-12  # FP16's smallest step is then still 1/4096 of the range
 # A bias this many times a product's INT8 step is rounded, in FP16, by a quarter of that product's INT8 noise.
@@ -45,10 +41,12 @@ def float_inputs(node: Node) -> list[int]:
 
 
 def float_outputs(node: Node) -> list[Tensor]:
+    """A node's float32 outputs."""
     return [tensor for tensor in node.outputs if tensor.dtype == FLOAT32]
 
 
 def safe_nodes(model: Model, measured: Mapping[str, float]) -> set[Node]:
+    """The nodes that FP16 computes well, given the largest magnitude measured in each tensor."""
     nodes = model.nodes()
     magnitudes = _magnitudes(model, nodes, measured)
     denominators = _denominators(nodes)

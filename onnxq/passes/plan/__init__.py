@@ -3,38 +3,40 @@
 A plan holds only names, so it fits every copy of the model that it was made for.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from onnxq.errors import Error
-from onnxq.graph.ir import Model, Node, Tensor
-from onnxq.graph.layers import COMMUTING_OPS, LAYER_OPS, Layer, as_layer
+from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
+from onnxq.graph.layers import COMPUTE_OPS, CONVOLUTIONS, LAYER_OPS, Layer, as_layer, is_activation
 from onnxq.graph.quantizers import dequantizer_of
 from onnxq.graph.taps import can_tap
-from onnxq.passes.plan.eligibility import impossible, unprofitable
-from onnxq.passes.plan.placement import (
-    Sites,
-    entry_site,
-    fused_output,
-    is_activation,
-    onnxruntime_sites,
-    open_operands,
-    tensorrt_sites,
-)
-from onnxq.passes.plan.selection import Choices, Settings, user_choices
-from onnxq.passes.workload import HEAVY_WITHOUT_INT8
+from onnxq.numerics.arrays import largest_magnitude
+from onnxq.numerics.scale import OperandSpec
+from onnxq.passes.plan.selection import RangeOverride, UserChoices, user_choices
 from onnxq.recipe import Recipe
 from onnxq.targets import target_named
+from onnxq.targets.base import Sites, unquantized_operands
+
+Reasons = Mapping[str, str]
+_NONE: Reasons = {}
 
 
 @dataclass(frozen=True)
 class Site:
+    """One input of one node."""
+
     node: str
     index: int
 
 
 @dataclass(frozen=True)
-class LayerChoice:
+class PlannedLayer:
+    """A compute node, and why it stays float if it does."""
+
     name: str
     op: str
     weighted: bool
@@ -48,32 +50,52 @@ class LayerChoice:
 
 
 @dataclass(frozen=True)
+class ScaleGroup:
+    """Activations that must share one scale, and how that scale is to be chosen."""
+
+    tensors: list[str]
+    spec: OperandSpec
+    method: str
+    amax: float | None = None
+    """A range that the user gave, which wins over `method`."""
+
+    @property
+    def needs_statistics(self) -> bool:
+        return self.amax is None and self.method != "global"
+
+    @staticmethod
+    def of(tensors: list[str], recipe: Recipe, override: RangeOverride) -> "ScaleGroup":
+        spec = target_named(recipe.target).activation_spec(override.bits or recipe.activation_bits, recipe.asymmetric)
+        return ScaleGroup(tensors, spec, override.method or recipe.method, override.amax)
+
+
+@dataclass(frozen=True)
 class Plan:
-    layers: list[LayerChoice]
+    """Which layers are quantized, where the pairs go, and each operand's number format and granularity."""
+
+    layers: list[PlannedLayer]
     sites: dict[str, list[Site]]
     """Each activation that gets a pair, and the inputs that read it through that."""
-    groups: list[list[str]]
-    """Those activations, gathered by the scale that they share."""
-    overridden: Mapping[str, Settings] = field(default_factory=dict)
-    weight_bits: Mapping[str, int] = field(default_factory=dict)
+    groups: list[ScaleGroup] = field(default_factory=list)
+    """Those activations, by the scale that they share."""
+    weights: Mapping[str, OperandSpec] = field(default_factory=dict)
+    """By layer, for those whose float weight is to be quantized."""
+
+    @property
+    def float_reasons(self) -> dict[str, str]:
+        return {layer.name: layer.float_reason for layer in self.layers if layer.float_reason is not None}
 
     def int8_layers(self, model: Model) -> list[Layer]:
         nodes = model.nodes_by_name()
         return [as_layer(nodes[layer.name]) for layer in self.layers if layer.int8]
 
-    def settings(self, group: list[str]) -> Settings:
-        return self.overridden.get(group[0], Settings())
-
 
 def make_plan(
-    model: Model,
-    recipe: Recipe,
-    kept_float: Mapping[str, str] = {},
-    unusable: Mapping[str, str] = {},
-    within: Plan | None = None,
+    model: Model, recipe: Recipe, kept_float: Reasons = _NONE, unusable: Reasons = _NONE, within: Plan | None = None
 ) -> Plan:
-    """`kept_float` gives a reason for each of some layers, and `unusable` for each tensor that can have no scale.
+    """The plan for a model under a recipe and its target's rules.
 
+    `kept_float` has a reason for each layer to leave in float, and `unusable` for each tensor that can have no scale.
     With `within`, no tensor is quantized that this earlier plan did not, so that its scales are enough.
     """
     target, choices, nodes = target_named(recipe.target), user_choices(model, recipe), model.nodes()
@@ -82,8 +104,7 @@ def make_plan(
 
     def allowed(node: Node, index: int) -> bool:
         tensor = node.inputs[index]
-        # Integer kernels need their output quantized for every reader, also for an excluded one.
-        wanted = choices.nodes.get(node, True) or target.integer_kernels
+        wanted = choices.nodes.get(node, True) or target.quantizes_outputs
         wanted = wanted and (within is None or tensor.name in within.sites) and tensor.name not in unusable
         return wanted and is_activation(tensor) and can_tap(node.graph) and dequantizer_of(tensor) is None
 
@@ -95,13 +116,13 @@ def make_plan(
             return kept_float[node.name]
         if node.name not in settled:
             forced = given or node in choices.nodes
-            if reason := impossible(layer) or (None if forced else unprofitable(layer, target)):
+            if reason := _why_impossible(layer) or (None if forced else target.why_slow(layer)):
                 return reason
-        entries = [(node, i) if target.integer_kernels else entry_site(layer, i) for i in open_operands(layer)]
+        entries = [target.entry_site(layer, i) for i in unquantized_operands(layer)]
         needed = [reader.inputs[index] for reader, index in entries]
-        if target.integer_kernels and node.op == "Conv" and node not in choices.nodes and not given:
-            needed.append(fused_output(node))
-            if needed[-1].is_output:
+        if node not in choices.nodes and not given and (output := target.quantized_output(layer)):
+            needed.append(output)
+            if output.is_output:
                 return "its integer kernel would quantize an output"
         return next((unusable[x.name] for x in needed if x.name in unusable), None)
 
@@ -110,22 +131,41 @@ def make_plan(
         if node.kind in LAYER_OPS:
             layer, given = as_layer(node), [dequantizer_of(tensor) is not None for tensor in node.inputs[:2]]
             reason = None if all(given) else float_reason(layer, any(given))
-            listed.append(LayerChoice(node.name, node.op, layer.weight_index is not None, reason, any(given)))
+            listed.append(PlannedLayer(node.name, node.op, layer.weight_index is not None, reason, any(given)))
             int8 += [layer] if reason is None and not all(given) else []
-        elif node.kind in HEAVY_WITHOUT_INT8:
-            listed.append(LayerChoice(node.name, node.op, False, f"the target has no INT8 {node.op}"))
-    sites = (onnxruntime_sites if target.integer_kernels else tensorrt_sites)(nodes, int8, allowed)
+        elif node.kind in COMPUTE_OPS:
+            listed.append(PlannedLayer(node.name, node.op, False, f"the target has no INT8 {node.op}"))
+    sites = target.sites(nodes, int8, allowed)
     sites.update((site, None) for site in _asked_sites(choices) if allowed(*site))
     order = {node: position for position, node in enumerate(nodes)}
     by_tensor: dict[str, list[Site]] = {}
     for node, index in sorted(sites, key=lambda site: (order[site[0]], site[1])):
         by_tensor.setdefault(node.inputs[index].name, []).append(Site(node.name, index))
-    groups = _shared_scales(nodes, sites, list(by_tensor), target.integer_kernels)
-    return Plan(listed, by_tensor, groups, _overridden(choices, sites, groups), choices.weight_bits)
+    groups = _shared_scales(nodes, sites, list(by_tensor), target.scale_preserving_ops)
+    overridden, weights = _overridden(choices, sites, groups), {}
+    for layer in (layer for layer in int8 if layer.has_float_weight):
+        bits = choices.weight_bits.get(layer.node.name, recipe.weight_bits)
+        weights[layer.node.name] = target.weight_spec(layer, bits, recipe.asymmetric, recipe.per_tensor_weights)
+    scale_groups = [ScaleGroup.of(group, recipe, overridden.get(group[0], RangeOverride())) for group in groups]
+    return Plan(listed, by_tensor, scale_groups, weights)
+
+
+def require_int8(plan: Plan, label: str) -> Plan:
+    """The plan, or an error that says why none of its layers is quantized."""
+    if any(layer.int8 for layer in plan.layers):
+        return plan
+    if not plan.layers:
+        raise Error(f"nothing in {label} can be quantized: it has no Conv, ConvTranspose, Gemm or MatMul")
+    reasons = Counter(layer.float_reason for layer in plan.layers).most_common(3)
+    listed = "; ".join(f"{count} layer(s): {reason}" for reason, count in reasons)
+    raise Error(
+        f"nothing in {label} can be quantized. {listed}. "
+        "`onnxq plan` lists every layer, and --include quantizes one that is only too small"
+    )
 
 
 def require_effect(model: Model, recipe: Recipe, plan: Plan) -> None:
-    """A request about one tensor must not be dropped in silence."""
+    """Refuse a request about one tensor that the plan could not follow."""
     tensors = model.tensors()
     for name in (*recipe.quantize_tensor, *(x.tensor for x in recipe.overrides if x.tensor and x.quantize)):
         refused = any(x.tensor == name and x.quantize is False for x in recipe.overrides)
@@ -140,32 +180,32 @@ def require_effect(model: Model, recipe: Recipe, plan: Plan) -> None:
             raise Error(f"{override.label} has no effect: that is no activation with a quantizer. Add quantize = true")
 
 
-def _asked_sites(choices: Choices) -> list[tuple[Node, int]]:
+def _asked_sites(choices: UserChoices) -> list[tuple[Node, int]]:
     """Where the user wants pairs that the rules would not put."""
-    nodes = [
-        node for node, wanted in choices.nodes.items() if wanted and node.kind not in (*LAYER_OPS, "Shape", "Size")
-    ]
+    nodes = [x for x, wanted in choices.nodes.items() if wanted and x.kind not in (*LAYER_OPS, "Shape", "Size")]
     sites = [(node, index) for node in nodes for index in range(1 if node.kind == "Resize" else len(node.inputs))]
     for tensor in (tensor for tensor, wanted in choices.tensors.items() if wanted):
         sites += [(node, index) for node in tensor.readers for index, x in enumerate(node.inputs) if x is tensor]
     return [(node, index) for node, index in sites if node.inputs[index].dtype == "float32"]
 
 
-def _overridden(choices: Choices, sites: Sites, groups: list[list[str]]) -> dict[str, Settings]:
-    """An override of one tensor is one of all that share its scale."""
+def _overridden(choices: UserChoices, sites: Sites, groups: list[list[str]]) -> dict[str, RangeOverride]:
+    """The overrides by tensor. An override of one tensor holds for all that share its scale."""
     group_of = {name: group for group in groups for name in group}
-    found: dict[str, Settings] = {}
+    found: dict[str, RangeOverride] = {}
     for subjects, settings in choices.settings:
-        if settings != Settings():
+        if settings != RangeOverride():
             names = {node.inputs[i].name for node, i in sites if node in subjects or node.inputs[i] in subjects}
             for name in {member for one in names for member in group_of[one]}:
-                found[name] = found.get(name, Settings()).then(settings)
+                found[name] = found.get(name, RangeOverride()).then(settings)
     return found
 
 
-def _shared_scales(nodes: list[Node], sites: Sites, names: list[str], integer_kernels: bool) -> list[list[str]]:
-    """The target moves a Q up through ops that only select or arrange values. Where two then meet, they must agree."""
-    selecting = (*COMMUTING_OPS, "Resize") if integer_kernels else COMMUTING_OPS
+def _shared_scales(nodes: list[Node], sites: Sites, names: list[str], selecting: Sequence[str]) -> list[list[str]]:
+    """The tensors in groups that must share a scale.
+
+    The target moves a Q up through ops that only select or arrange values. Where two then meet, they must agree.
+    """
     quantized: set[Tensor] = {node.inputs[index] for node, index in sites}
     leaders: dict[str, str] = {}
 
@@ -184,3 +224,20 @@ def _shared_scales(nodes: list[Node], sites: Sites, names: list[str], integer_ke
     for name in names:
         groups.setdefault(leader(name), []).append(name)
     return list(groups.values())
+
+
+def _why_impossible(layer: Layer) -> str | None:
+    node = layer.node
+    operands = node.inputs[:2]
+    types = {tensor.dtype for tensor in operands if tensor.dtype is not None}
+    if types != {FLOAT32}:
+        return f"it computes in {types.pop()}" if types else "its type is not known"
+    if any(not isinstance(tensor, Constant) and tensor.sparse is not None for tensor in operands):
+        return "its weight is sparse"
+    if any(isinstance(operands[index], Constant) for index in layer.data_indices):
+        return "its input is a constant"
+    if layer.weight_index is None and node.op in CONVOLUTIONS:
+        return "its weight is computed at run time"
+    if layer.has_float_weight and not (layer.weight.size and np.isfinite(largest_magnitude(layer.weight))):
+        return "its weight is empty or not finite"
+    return None if can_tap(node.graph) else "its values cannot be observed inside this control flow"

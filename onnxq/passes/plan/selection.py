@@ -10,32 +10,34 @@ from onnxq.recipe import Override, Recipe
 
 
 @dataclass(frozen=True)
-class Settings:
+class RangeOverride:
     """What overrides say about one activation."""
 
     method: str | None = None
     amax: float | None = None
     bits: int | None = None
 
-    def then(self, later: "Settings") -> "Settings":
+    def then(self, later: "RangeOverride") -> "RangeOverride":
         amax = later.amax or (None if later.method else self.amax)
-        return Settings(later.method or self.method, amax, later.bits or self.bits)
+        return RangeOverride(later.method or self.method, amax, later.bits or self.bits)
 
 
 @dataclass
-class Choices:
+class UserChoices:
+    """The recipe's flags and overrides, resolved to one model's nodes and tensors."""
+
     nodes: dict[Node, bool] = field(default_factory=dict)
     """Whether each node that the user named is to be INT8."""
     tensors: dict[Tensor, bool] = field(default_factory=dict)
     weight_bits: dict[str, int] = field(default_factory=dict)
-    settings: list[tuple[set[Node] | set[Tensor], Settings]] = field(default_factory=list)
+    settings: list[tuple[set[Node] | set[Tensor], RangeOverride]] = field(default_factory=list)
     """For these tensors, or for the inputs of these nodes, in the recipe's order."""
     reverted: list[Node] = field(default_factory=list)
     """To go back to float once all is calibrated."""
 
 
 def require_matches(model: Model, recipe: Recipe) -> None:
-    """A pattern that matches nothing is a typing mistake, and would otherwise be ignored in silence."""
+    """Refuse a pattern or a name that matches nothing, as it is a typing mistake."""
     index = _Index(model)
     ops = {node.op for node in model.nodes()}
     patterns = [("--exclude", x) for x in recipe.exclude] + [("--include", x) for x in recipe.include]
@@ -52,13 +54,17 @@ def require_matches(model: Model, recipe: Recipe) -> None:
 
 
 def named_tensors(recipe: Recipe) -> list[tuple[str, str]]:
+    """Each tensor that the recipe names, after the option that names it."""
     named = [("override tensor", x.tensor) for x in recipe.overrides if x.tensor is not None]
     return [("--quantize-tensor", name) for name in recipe.quantize_tensor] + named
 
 
-def user_choices(model: Model, recipe: Recipe) -> Choices:
-    """Flags win over overrides, and a later override over an earlier one. Among flags, the narrower pattern wins."""
-    choices = Choices()
+def user_choices(model: Model, recipe: Recipe) -> UserChoices:
+    """What the recipe asks of this model.
+
+    Flags win over overrides, and a later override over an earlier one. Among flags, the narrower pattern wins.
+    """
+    choices = UserChoices()
     if not (recipe.overrides or recipe.include or recipe.exclude or recipe.exclude_op or recipe.quantize_tensor):
         return choices
     index = _Index(model)
@@ -81,8 +87,8 @@ def _flags_as_overrides(index: "_Index", recipe: Recipe) -> list[Override]:
     return sorted(flags, key=lambda x: -len(index.of_op(x.op) if x.nodes is None else index.nodes(x.nodes)))
 
 
-def _apply(override: Override, index: "_Index", choices: Choices) -> None:
-    settings = Settings(override.method, override.amax, override.activation_bits)
+def _apply(override: Override, index: "_Index", choices: UserChoices) -> None:
+    settings = RangeOverride(override.method, override.amax, override.activation_bits)
     if override.tensor is not None:
         tensors = [index.tensors[override.tensor]] if override.tensor in index.tensors else []
         activations = {tensor for tensor in tensors if not isinstance(tensor, Constant)}

@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from onnxq.errors import Error
 from onnxq.graph.functions import inline_local_functions
 from onnxq.graph.ir import Model
-from onnxq.graph.shapes import infer_shapes, mend_declared_shapes
+from onnxq.graph.shapes import correct_declared_shapes, infer_shapes
 from onnxq.passes.plan.selection import named_tensors, require_matches
 from onnxq.passes.prepare.affine import fold_affine_ops
 from onnxq.passes.prepare.constants import fold_constants, remove_no_ops
 from onnxq.passes.prepare.opset import convert_opset
 from onnxq.passes.prepare.padding import fold_padding
-from onnxq.passes.prepare.quantizers import mend_quantizers
+from onnxq.passes.prepare.quantizers import normalize_quantizers
 from onnxq.passes.prepare.widen import widen_half_precision
 from onnxq.recipe import Recipe
 from onnxq.runtime.session import highest_opset
-from onnxq.targets import PACKED_BITS, PACKED_OPSET, target_named
+from onnxq.targets import target_named
 
 _OLDEST_RUNNABLE_OPSET = 7
 
@@ -30,23 +30,21 @@ def runnable(source: Model) -> Model:
 
 
 def prepare(source: Model, recipe: Recipe, fold: bool = True) -> Model:
-    """Without `fold`, no arithmetic is reordered."""
+    """A copy of the model in the form that the passes know. Without `fold`, no arithmetic is reordered."""
     target = target_named(recipe.target)
     model = inline_local_functions(source.copy())
     require_matches(model, recipe)
     infer_shapes(model)
     widen_half_precision(model)
     fold_constants(model)
-    mend_quantizers(model, target, recipe.weights)
-    packs = any((one.weight_bits or 8) <= PACKED_BITS for one in (recipe, *recipe.overrides))
-    opset = min(
-        max(model.opset, PACKED_OPSET if packs else target.least_written_opset), target.opsets[-1], highest_opset()
-    )
+    normalize_quantizers(model, target, recipe.weights)
+    needed = (target.weight_format(one.weight_bits or 8).opset for one in (recipe, *recipe.overrides))
+    opset = min(max(model.opset, target.least_written_opset, *needed), target.opsets[-1], highest_opset())
     if opset != model.opset:
         model = convert_opset(model, opset, f"the target {target.name!r}")
         fold_constants(model)
     infer_shapes(model)
-    mend_declared_shapes(model)
+    correct_declared_shapes(model)
     with _pinned(model, recipe):
         remove_no_ops(model)
         fold_padding(model)
@@ -69,3 +67,11 @@ def _pinned(model: Model, recipe: Recipe) -> Iterator[None]:
     yield
     for tensor in pinned:
         tensor.is_output = False
+
+
+def for_inspection(source: Model) -> Model:
+    """A copy whose weights are plain constants and whose shapes are known, with nothing else changed."""
+    model = inline_local_functions(source.copy())
+    fold_constants(model)
+    infer_shapes(model)
+    return model

@@ -8,13 +8,14 @@ import numpy as np
 
 from onnxq.graph.ir import Model, Node, redirect
 from onnxq.graph.layers import Layer, layers_of
-from onnxq.graph.linear import add_bias, channel_axis, is_linear_map, per_channel, scale_outputs, widths
+from onnxq.graph.linear import add_bias, channel_axis, channel_counts, is_linear_map, per_channel, scale_outputs
 from onnxq.numerics.arrays import Array
-from onnxq.passes.grids import weight_axis
 from onnxq.recipe import Recipe
+from onnxq.targets import target_named
 
 
 def fold_affine_ops(model: Model, recipe: Recipe) -> None:
+    """Fold the factors and shifts that follow a Conv, ConvTranspose or Gemm into it."""
     for layer in layers_of(model):
         node = layer.node
         if node.op == "MatMul" or not is_linear_map(layer):
@@ -24,7 +25,10 @@ def fold_affine_ops(model: Model, recipe: Recipe) -> None:
             if factor is None and shift is None:
                 break
             if factor is not None:
-                if weight_axis(layer, recipe) is None:
+                if (
+                    recipe.per_tensor_weights
+                    or target_named(recipe.target).weight_axis(layer, layer.weight.ndim) is None
+                ):
                     break
                 scale_outputs(model, layer, factor)
             if shift is not None:
@@ -38,7 +42,7 @@ def fold_affine_ops(model: Model, recipe: Recipe) -> None:
 
 def _as_affine(node: Node, layer: Layer) -> tuple[Array | None, Array | None]:
     """What a node multiplies each channel by, then adds to it."""
-    source, axis, channels = layer.node.outputs[0], channel_axis(layer), widths(layer)[1]
+    source, axis, channels = layer.node.outputs[0], channel_axis(layer), channel_counts(layer)[1]
     factor = shift = None
     if node.kind == "BatchNormalization" and len(node.outputs) == 1 and not node.attrs.get("training_mode"):
         given = [per_channel(tensor, -1, channels) for tensor in node.inputs[1:]]

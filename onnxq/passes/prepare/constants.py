@@ -7,7 +7,7 @@ import onnx
 from onnx import helper
 
 from onnxq.errors import Error
-from onnxq.graph.ir import Constant, Graph, Model, Node, Tensor, Variable, redirect
+from onnxq.graph.ir import Constant, Model, Node, Tensor, redirect
 from onnxq.graph.layers import LAYER_OPS, QUANTIZER_OPS
 from onnxq.numerics.arrays import Array
 from onnxq.runtime.session import RANDOM_OPS, Runtime, Session
@@ -18,6 +18,7 @@ _PLAIN_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorPr
 
 
 def fold_constants(model: Model) -> None:
+    """Replace what is computed from constants alone with its values."""
     for node in model.nodes():
         if (values := _wrapped_value(node)) is not None:
             _replace(node.outputs[0], values)
@@ -44,7 +45,7 @@ def fold_constants(model: Model) -> None:
 
 
 def remove_no_ops(model: Model) -> None:
-    """Identity, a Cast to the same type and Dropout at inference would hide the patterns that fuse."""
+    """Remove Identity, a Cast to the same type and Dropout at inference, which hide the patterns that fuse."""
     for node in model.nodes():
         if _does_nothing(node) and not node.outputs[0].is_output:
             redirect(node.outputs[0], node.inputs[0])
@@ -85,19 +86,8 @@ def _replace(tensor: Tensor, values: Array) -> None:
 def _evaluate(model: Model, nodes: list[Node], wanted: list[Tensor]) -> dict[Tensor, Any]:
     if not wanted:
         return {}
-    graph = Graph(name="constants")
-    twins: dict[Tensor, Tensor] = {}
-    for node in nodes:
-        for tensor in (*node.inputs, *node.outputs):
-            if tensor not in twins:
-                is_constant = isinstance(tensor, Constant)
-                twins[tensor] = Constant(tensor.name, tensor.values) if is_constant else Variable(tensor.name)
-        twin = Node(node.op, node.name, node.attrs, [twins[x] for x in node.inputs], [twins[x] for x in node.outputs])
-        twin.graph = graph
-        graph.nodes.append(twin)
-    graph.outputs = [twins[tensor] for tensor in wanted]
     try:
-        values = Session(Model(graph, model.header, model.names), Runtime(), optimized=False).run({})
+        values = Session(model.subset(nodes, [], wanted), Runtime(), optimized=False).run({})
     except Error:
         return {}  # folding is only a convenience: running the whole model says what is wrong with it
     return {tensor: values[tensor.name] for tensor in wanted}

@@ -24,10 +24,10 @@ _IDLE_ATTRIBUTES = ("saturate", "round_mode")
 
 
 def convert_opset(model: Model, opset: int, reader: str) -> Model:
-    """`reader` names what needs that opset. The model given is used up."""
+    """The model in another opset, which `reader` needs. The model given may be changed."""
     declared = model.opset
     if 0 < declared < _FIRST_NUMPY_BROADCAST:
-        model = _raise_from_antiquity(model)
+        model = _raise_to_opset_7(model)
     if too_new := {node.op for node in model.nodes() if _is_standard(node, declared) and not defs.has(node.op, opset)}:
         model = expand_standard_ops(model, too_new)
         infer_shapes(model)
@@ -117,7 +117,7 @@ def _is_standard(node: Node, opset: int) -> bool:
     return not node.domain and defs.has(node.op, opset)
 
 
-def _raise_from_antiquity(model: Model) -> Model:
+def _raise_to_opset_7(model: Model) -> Model:
     proto, arrays = skeleton(model, as_declared=True)
     try:
         return from_skeleton(version_converter.convert_version(proto, _FIRST_NUMPY_BROADCAST), arrays, model)

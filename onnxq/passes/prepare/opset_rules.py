@@ -1,6 +1,7 @@
 """How single ops changed between opsets. Each key is an op and the opset in which it changed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,7 @@ from onnxq.graph.ir import Model, Node, Tensor, Variable
 
 Rule = Callable[[Model, Node], None]
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
-_REDUCTIONS = [
-    f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
-]
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 _GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
 ATTRIBUTES_TO_INPUTS: dict[tuple[str, int], dict[str, Any]] = {
@@ -23,31 +22,25 @@ ATTRIBUTES_TO_INPUTS: dict[tuple[str, int], dict[str, Any]] = {
     ("Dropout", 12): {"ratio": np.float32},
     ("Split", 13): {"split": np.int64},
     **{(op, 13): {"axes": np.int64} for op in ("Squeeze", "Unsqueeze", "ReduceSum")},
-    **{(op, 18): {"axes": np.int64} for op in _REDUCTIONS},
+    **{(f"Reduce{kind}", 18): {"axes": np.int64} for kind in _REDUCTIONS},
 }
 """Attributes in the order of the inputs that they became, each with its type. None is the type of the data."""
 
 
 class CannotConvert(Exception):
-    """The message goes on from the node's name."""
+    """A node has no form in the wanted opset. The message continues a sentence that starts with its name."""
 
 
 def _integers(*values: int) -> Any:
     return np.array(values, np.int64)
 
 
-def _rename(op: str) -> Rule:
-    def rule(model: Model, node: Node) -> None:
-        node.op = op
-
-    return rule
+def _rename(op: str, model: Model, node: Node) -> None:
+    node.op = op
 
 
-def _refuse(reason: str) -> Rule:
-    def rule(model: Model, node: Node) -> None:
-        raise CannotConvert(reason)
-
-    return rule
+def _raise_scan_9(model: Model, node: Node) -> None:
+    raise CannotConvert("has the batch axis that only opset 8 knew")
 
 
 def _raise_resize_11(model: Model, node: Node) -> None:
@@ -134,19 +127,16 @@ def _lower_dft_20(model: Model, node: Node) -> None:
         node.set_input(2, Variable(""))
 
 
-def _new_value(name: str, *values: str) -> Rule:
-    def rule(model: Model, node: Node) -> None:
-        if node.attrs.get(name) in values:
-            raise CannotConvert(f"sets {name} to {node.attrs[name]!r}")
-
-    return rule
+def _refuse_values(name: str, values: Sequence[str], model: Model, node: Node) -> None:
+    if node.attrs.get(name) in values:
+        raise CannotConvert(f"sets {name} to {node.attrs[name]!r}")
 
 
 RAISINGS: dict[tuple[str, int], Rule] = {
-    ("Scan", 9): _refuse("has the batch axis that only opset 8 knew"),
-    ("Upsample", 10): _rename("Resize"),
+    ("Scan", 9): _raise_scan_9,
+    ("Upsample", 10): partial(_rename, "Resize"),
     ("Resize", 11): _raise_resize_11,
-    ("Scatter", 11): _rename("ScatterElements"),
+    ("Scatter", 11): partial(_rename, "ScatterElements"),
     ("Resize", 13): _raise_resize_13,
     **{(op, 13): _raise_softmax_13 for op in _SOFTMAXES},
     ("RoiAlign", 16): _raise_roi_align_16,
@@ -156,9 +146,9 @@ LOWERINGS: dict[tuple[str, int], Rule] = {
     ("Split", 18): _lower_split_18,
     ("Pad", 18): _lower_pad_18,
     ("Resize", 18): _lower_resize_18,
-    **{(op, 18): _new_value("reduction", "max", "min") for op in ("ScatterND", "ScatterElements")},
-    ("Pad", 19): _new_value("mode", "wrap"),
-    ("Resize", 19): _new_value("coordinate_transformation_mode", "half_pixel_symmetric"),
+    **{(op, 18): partial(_refuse_values, "reduction", ["max", "min"]) for op in ("ScatterND", "ScatterElements")},
+    ("Pad", 19): partial(_refuse_values, "mode", ["wrap"]),
+    ("Resize", 19): partial(_refuse_values, "coordinate_transformation_mode", ["half_pixel_symmetric"]),
     ("GridSample", 20): _lower_grid_sample_20,
     ("DFT", 20): _lower_dft_20,
 }

@@ -4,6 +4,7 @@ from onnxq.graph.ir import Model, Node
 
 
 def fold_padding(model: Model) -> None:
+    """Move each Pad with zeros into the `pads` of the Conv that reads it."""
     for conv in model.nodes():
         pad = conv.inputs[0].producer if conv.kind == "Conv" else None
         if pad is None or conv.inputs[0].is_output or conv.attrs.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):

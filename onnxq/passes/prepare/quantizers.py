@@ -8,12 +8,13 @@ from onnxq.graph.ir import Constant, Model, Node, redirect
 from onnxq.graph.layers import QUANTIZER_OPS
 from onnxq.graph.quantizers import dequantized_weight, quantizer_of, unquantized
 from onnxq.passes.emit import store_as_pair
-from onnxq.targets import Target
+from onnxq.targets.base import Target
 
 _MIDDLE = 128
 
 
-def mend_quantizers(model: Model, target: Target, weights: str | None) -> None:
+def normalize_quantizers(model: Model, target: Target, weights: str | None) -> None:
+    """Bring a model's own Q/DQ nodes into the form that the target takes."""
     for node in model.nodes():
         if node.op in QUANTIZER_OPS and node.domain == "com.microsoft":
             node.domain = ""
@@ -23,7 +24,7 @@ def mend_quantizers(model: Model, target: Target, weights: str | None) -> None:
         if node.kind == "Transpose":
             _transpose_first(model, node)
     model.tidy()
-    if target.integer_kernels:
+    if not target.symmetric_int8_only:
         return
     for node in [node for node in model.nodes() if node.kind == "DequantizeLinear" and node.constant(2) is not None]:
         stored = node.constant(0)

@@ -11,8 +11,8 @@ _HALF, _FULL = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
 
 
 def widen_half_precision(model: Model) -> None:
-    """The model's inputs and outputs keep their types, and so do those of custom ops."""
-    halves = {tensor for tensor in model.tensors().values() if tensor.dtype == FLOAT16 and not _is_sparse(tensor)}
+    """Make FP16 tensors FP32, in place. The inputs and outputs of the model and of custom ops keep their types."""
+    halves = {x for x in model.tensors().values() if x.dtype == FLOAT16 and getattr(x, "sparse", None) is None}
     if not halves:
         return
     nodes, fixed = model.nodes(), {*model.graph.inputs, *model.graph.outputs}
@@ -34,10 +34,6 @@ def widen_half_precision(model: Model) -> None:
             for index in (index for index, old in enumerate(inputs) if old is tensor):
                 node.set_input(index, tensor)
     model.tidy()
-
-
-def _is_sparse(tensor: Tensor) -> bool:
-    return getattr(tensor, "sparse", None) is not None
 
 
 def _widen_around(model: Model, tensor: Tensor) -> None:

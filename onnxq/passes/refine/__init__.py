@@ -1,1 +1,1 @@
-"""The techniques beyond textbook calibration, one a file. `analysis.refinement` decides which of them stay."""
+"""The techniques beyond textbook calibration, one a file. `search.steps` has the order that they are tried in."""

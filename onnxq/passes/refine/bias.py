@@ -8,18 +8,19 @@ import numpy as np
 from onnxq.formats.table import Rewrite
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import as_layer
-from onnxq.graph.linear import as_matrices, response
+from onnxq.graph.linear import as_matrices, constant_response
 from onnxq.passes.plan import Plan
-from onnxq.passes.refine.survey import Survey, input_key, studied_layers
+from onnxq.passes.refine.statistics import RefinementStatistics, input_key, tunable_layers
 from onnxq.passes.solve import Solution
 
 _FEWEST_ROWS = 32  # a mean of fewer would add more noise than it removes
 
 
-def correct_biases(model: Model, plan: Plan, solution: Solution, survey: Survey) -> Solution:
+def correct_biases(model: Model, plan: Plan, solution: Solution, measured: RefinementStatistics) -> Solution:
+    """The solution with a shift for each layer that cancels its mean error."""
     shifts, input_shifts = dict(solution.bias_shifts), dict(solution.input_shifts)
-    for layer in studied_layers(model, plan):
-        moments, weight = survey.moments.get(input_key(layer)), solution.weights.get(layer.node.name)
+    for layer in tunable_layers(model, plan):
+        moments, weight = measured.moments.get(input_key(layer)), solution.weights.get(layer.node.name)
         if moments is None or weight is None or moments.count < _FEWEST_ROWS:
             continue
         rounded = weight.scale.dequantize(weight.levels)
@@ -27,11 +28,11 @@ def correct_biases(model: Model, plan: Plan, solution: Solution, survey: Survey)
         shift = np.einsum("goi,gi->go", lost.reshape(*lost.shape[:2], -1), moments.mean.astype(np.float32)).reshape(-1)
         shift = shift * layer.node.attrs.get("alpha", 1.0)
         # An input that often holds one value, or one under half a step, is rounded the same way each time.
-        rows, scale = survey.rows[layer.data.name], solution.activations[layer.data.name]
+        rows, scale = measured.rows[layer.data.name], solution.activations[layer.data.name]
         for_input = np.zeros_like(shift)
         if sum(map(len, rows)) >= _FEWEST_ROWS and rows[0].shape[1] == lost.shape[0] * lost.shape[2]:
             inside = np.concatenate(rows).clip(*scale.ends).astype(np.float32)
-            for_input = -response(layer, rounded, (scale.round_trip(inside) - inside).mean(0))
+            for_input = -constant_response(layer, rounded, (scale.round_trip(inside) - inside).mean(0))
             shift = shift + for_input
         if np.isfinite(shift).all():
             shifts[layer.node.name], input_shifts[layer.node.name] = shift, for_input
@@ -39,11 +40,15 @@ def correct_biases(model: Model, plan: Plan, solution: Solution, survey: Survey)
 
 
 def allow_for_centring(model: Model, solution: Solution, rewrites: Sequence[Rewrite]) -> Solution:
-    """Centring moves a channel's mean far from zero, where it magnifies the weights' rounding. This needs no data."""
+    """The solution with the bias shifts that centred inputs need.
+
+    Centring moves a channel's mean far from zero, where it magnifies the weights' rounding. This needs no data.
+    """
     nodes, shifts = model.nodes_by_name(), {}
     for rewrite in rewrites:
         for name in rewrite.consumers:
             if rewrite.means is not None and (weight := solution.weights.get(name)) is not None:
                 layer = as_layer(nodes[name])
-                shifts[name] = response(layer, layer.weight - weight.scale.dequantize(weight.levels), rewrite.means)
+                lost = layer.weight - weight.scale.dequantize(weight.levels)
+                shifts[name] = constant_response(layer, lost, rewrite.means)
     return replace(solution, bias_shifts=shifts, input_shifts={})

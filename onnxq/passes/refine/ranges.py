@@ -7,11 +7,10 @@ import numpy as np
 from onnxq.graph.ir import Model
 from onnxq.graph.linear import as_matrices, is_linear_map
 from onnxq.numerics.arrays import Array
-from onnxq.numerics.channels import Channels
-from onnxq.numerics.grid import Grid
-from onnxq.numerics.histogram import Histogram
+from onnxq.numerics.number_format import NumberFormat
 from onnxq.numerics.ranges import squared_errors
 from onnxq.passes.plan import Plan
+from onnxq.passes.refine.statistics import RefinementStatistics
 
 # Rounding noise averages out in later layers. Clipping always errs one way, and on the values that say the most.
 _CLIPPING_WEIGHT = 2.0
@@ -30,22 +29,19 @@ def channel_gains(model: Model, plan: Plan) -> dict[str, Array]:
 
 
 def least_harmful_threshold(
-    histograms: Mapping[str, Histogram],
-    channels: Mapping[str, Channels],
-    gains: Mapping[str, Array],
-    group: Sequence[str],
-    grid: Grid,
+    measured: RefinementStatistics, gains: Mapping[str, Array], group: Sequence[str], number_format: NumberFormat
 ) -> float:
+    """The threshold for a group of tensors whose rounding and clipping add the least noise after them."""
+    histograms = measured.statistics.histograms
     thresholds = max(histograms[name].amax for name in group) * _CANDIDATES
     harm = np.zeros(len(thresholds))
     for name in group:
-        histogram, summary = histograms[name], channels.get(name)
-        rounding, clipping = squared_errors(histogram, thresholds, grid)
+        histogram, summary = histograms[name], measured.channels.get(name)
+        rounding, clipping = squared_errors(histogram, thresholds, number_format)
         clipping = _CLIPPING_WEIGHT * clipping
         if summary is not None and summary.is_finite:
-            weights = (
-                gains[name] if name in gains and gains[name].shape == summary.activity.shape else summary.activity**0
-            )
+            fits = name in gains and gains[name].shape == summary.activity.shape
+            weights = gains[name] if fits else np.ones_like(summary.activity)
             weights = weights / np.average(weights, weights=summary.activity)
             unseen = summary.unseen_clipping(thresholds)
             over = np.square(np.maximum(summary.peaks[:, 0].max(0) - thresholds[:, None], 0)) + 1e-300

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
 from onnxq.graph.layers import AVERAGE_POOLS, CONVOLUTIONS, LAYER_OPS, Layer, as_layer
-from onnxq.graph.linear import channel_axis, is_linear_map, per_channel, widths
+from onnxq.graph.linear import channel_axis, channel_counts, is_linear_map, per_channel
 from onnxq.passes.plan import Plan
 
 _ELEMENTWISE = ("Relu", "LeakyRelu", "PRelu")
@@ -21,6 +21,8 @@ _GAIN_AND_OFFSET = ("LayerNormalization", "RMSNormalization", "BatchNormalizatio
 
 @dataclass
 class Region:
+    """Tensors whose channels must be rescaled together, with the nodes that make and read them."""
+
     anchor: Tensor
     """The quantized tensor that names it."""
     axis: int
@@ -32,13 +34,17 @@ class Region:
     """Adds of a constant between the sources and the sinks."""
     sinks: list[Layer] = field(default_factory=list)
 
+    def matches(self, layer: Layer, side: int) -> bool:
+        """Whether a layer's input (side 0) or output (side 1) has the region's channels."""
+        return (channel_axis(layer), channel_counts(layer)[side]) == (self.axis, self.channels)
+
     @property
     def folds(self) -> bool:
         return bool(self.sources)
 
     @property
     def can_shift(self) -> bool:
-        """Zero padding would no longer stand for zero, and a ReLU would cut at another place."""
+        """Whether its channels can be centred. Zero padding must still stand for zero, and a ReLU cut there."""
         if any(map(_pads, self.sinks)):
             return False
         if not self.folds:
@@ -49,8 +55,9 @@ class Region:
 
 
 def find_regions(model: Model, plan: Plan) -> list[Region]:
+    """The regions round a plan's quantized activations."""
     nodes, tensors = model.nodes_by_name(), model.tensors()
-    alone = {group[0] for group in plan.groups if len(group) == 1}
+    alone = {group.tensors[0] for group in plan.groups if len(group.tensors) == 1}
     regions: list[Region] = []
     covered: set[Tensor] = set()
     for name, sites in plan.sites.items():
@@ -68,13 +75,15 @@ def find_regions(model: Model, plan: Plan) -> list[Region]:
 
 
 def inserted_region(tensor: Tensor, sinks: list[Layer]) -> Region | None:
-    if len({(channel_axis(layer), widths(layer)[0], layer.node.graph) for layer in sinks}) > 1:
+    """The region of one tensor, whose change is a node of its own."""
+    if len({(channel_axis(layer), channel_counts(layer)[0], layer.node.graph) for layer in sinks}) > 1:
         return None
-    return Region(tensor, channel_axis(sinks[0]), widths(sinks[0])[0], sinks=sinks)
+    return Region(tensor, channel_axis(sinks[0]), channel_counts(sinks[0])[0], sinks=sinks)
 
 
 def folding_region(anchor: Tensor, reader: Layer) -> Region | None:
-    region = Region(anchor, channel_axis(reader), widths(reader)[0])
+    """The region round a tensor, if the nodes that make it can take the change into their constants."""
+    region = Region(anchor, channel_axis(reader), channel_counts(reader)[0])
     found, pending = {anchor: None}, [anchor]
     while pending:
         tensor = pending.pop()
@@ -93,7 +102,7 @@ def folding_region(anchor: Tensor, reader: Layer) -> Region | None:
             return None
         for node in tensor.readers:
             layer = sink_of(node, tensor)
-            if layer is not None and (channel_axis(layer), widths(layer)[0]) == (region.axis, region.channels):
+            if layer is not None and region.matches(layer, 0):
                 region.sinks.append(layer)
             elif not _is_source(node, region) and sum(x is tensor for x in node.inputs) == 1:
                 if tensor not in _carried(node, region):
@@ -108,6 +117,7 @@ def folding_region(anchor: Tensor, reader: Layer) -> Region | None:
 
 
 def sink_of(node: Node, tensor: Tensor) -> Layer | None:
+    """The layer that a node is, if its weight can undo a change of this input."""
     if node.kind in LAYER_OPS and node.inputs[0] is tensor and is_linear_map(layer := as_layer(node)):
         return layer
     return None
@@ -116,7 +126,7 @@ def sink_of(node: Node, tensor: Tensor) -> Layer | None:
 def _is_source(node: Node, region: Region) -> bool:
     if node.kind in LAYER_OPS:
         layer = as_layer(node)
-        return is_linear_map(layer) and (channel_axis(layer), widths(layer)[1]) == (region.axis, region.channels)
+        return is_linear_map(layer) and region.matches(layer, 1)
     if node.kind in _GAIN_AND_OFFSET:
         constants = [node.constant(index) for index in (1, 2) if node.input(index) is not None]
         if any(x is None or x.shape != (region.channels,) or x.dtype != FLOAT32 for x in constants):
@@ -157,7 +167,7 @@ def _carried(node: Node, region: Region) -> list[Tensor]:
 
 
 def _shares_weight(layer: Layer) -> bool:
-    """Each of the layers would then need a copy of its own."""
+    """Whether another layer reads its weight too. A rewrite would need a copy for each."""
     return sum(reader.kind in LAYER_OPS for reader in layer.weight_tensor.readers) > 1
 
 

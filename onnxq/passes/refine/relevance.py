@@ -18,6 +18,8 @@ _TRIED_RUNS = 3
 
 @dataclass(frozen=True)
 class Relevance:
+    """The positions that reach the outputs: not padding, and not the tokens that nothing reads."""
+
     mask: str | None = None
     """An input that is 0 at padding."""
     tokens: Mapping[str, int] = field(default_factory=dict)
@@ -39,6 +41,7 @@ class Relevance:
 
 
 def single_tokens(model: Model) -> dict[str, int]:
+    """The tensors of which only one token is ever read, each with that token's index."""
     tokens: dict[Tensor, int] = {}
     for node in reversed(model.graph.nodes):
         for tensor in node.inputs:

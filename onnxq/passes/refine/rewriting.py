@@ -5,22 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxq.errors import Error
-from onnxq.formats.metadata import Change
+from onnxq.formats.metadata import ChannelTransform
 from onnxq.formats.table import Rewrite
 from onnxq.graph.ir import FLOAT32, Model, Node, Tensor
 from onnxq.graph.layers import LAYER_OPS, as_layer
-from onnxq.graph.linear import add_bias, channel_operand, response, scale_outputs, scale_weight
+from onnxq.graph.linear import add_bias, channel_operand, constant_response, scale_outputs, scale_weight
 from onnxq.numerics.arrays import Array
 from onnxq.passes.refine.regions import Region, channel_constant, folding_region, inserted_region, sink_of
 
 
-def apply_rewrites(prepared: Model, rewrites: Sequence[Rewrite]) -> tuple[Model, dict[str, Change]]:
+def apply_rewrites(prepared: Model, rewrites: Sequence[Rewrite]) -> tuple[Model, dict[str, ChannelTransform]]:
     """A rewritten copy. Each tensor that now holds other values has a new name, under which its change is returned."""
     if not rewrites:
         return prepared, {}
     model = prepared.copy()
     tensors, nodes = model.tensors(), model.nodes_by_name()
-    changes: dict[str, Change] = {}
+    changes: dict[str, ChannelTransform] = {}
     for rewrite in rewrites:
         region = _region_of(rewrite, tensors, nodes)
         if region is None:
@@ -34,7 +34,7 @@ def apply_rewrites(prepared: Model, rewrites: Sequence[Rewrite]) -> tuple[Model,
 
 
 def _region_of(rewrite: Rewrite, tensors: dict[str, Tensor], nodes: dict[str, Node]) -> Region | None:
-    """Found only when its turn comes, as an earlier rewrite may have given a MatMul in it a bias."""
+    """A rewrite's region. It is found only at its turn, as an earlier rewrite may have added a bias to it."""
     tensor = tensors.get(rewrite.tensor)
     sinks = [x for name in rewrite.consumers if tensor and name in nodes and (x := sink_of(nodes[name], tensor))]
     if tensor is None or len(sinks) < len(rewrite.consumers):
@@ -46,10 +46,10 @@ def _region_of(rewrite: Rewrite, tensors: dict[str, Tensor], nodes: dict[str, No
     return region if sizes == {(region.channels,)} else None
 
 
-def _apply(model: Model, region: Region, rewrite: Rewrite) -> dict[str, Change]:
+def _apply(model: Model, region: Region, rewrite: Rewrite) -> dict[str, ChannelTransform]:
     for sink in region.sinks:
         if rewrite.shifts is not None:
-            add_bias(model, sink, response(sink, sink.weight, rewrite.shifts))
+            add_bias(model, sink, constant_response(sink, sink.weight, rewrite.shifts))
         if rewrite.factors is not None:
             scale_weight(model, sink, inputs=rewrite.factors)
     if not region.folds:
@@ -67,7 +67,7 @@ def _apply(model: Model, region: Region, rewrite: Rewrite) -> dict[str, Change]:
     for tensor in region.tensors:
         tensor.origin, tensor.name = tensor.name, model.names.fresh(f"{tensor.name}_rescaled")
         shifts = rewrite.shifts if tensor is region.anchor and rewrite.shifts is not None else zeros
-        changes[tensor.name] = Change(tensor.origin, region.axis, factors, shifts)
+        changes[tensor.name] = ChannelTransform(tensor.origin, region.axis, factors, shifts)
     return changes
 
 

@@ -1,6 +1,6 @@
 """Choosing a region's factors and shifts: smoothing, cross-layer equalization and centring.
 
-A channel with a small range wastes most of a shared grid, and a factor mends that at the cost of spreading the next
+A channel with a small range wastes most of the shared levels, and a factor mends that at the cost of spreading the next
 layer's weights. Each candidate is priced by the noise that both roundings would add to that layer's output.
 """
 
@@ -12,7 +12,7 @@ import numpy as np
 from onnxq.graph.layers import Layer
 from onnxq.graph.linear import as_matrices
 from onnxq.numerics.arrays import Array
-from onnxq.numerics.channels import Channels
+from onnxq.numerics.channels import ChannelStatistics
 from onnxq.numerics.half import nearest_half
 from onnxq.passes.refine.regions import Region
 
@@ -24,10 +24,13 @@ _WIDEST_SPREAD = 1e3
 _PRICED_OUTPUTS = 64
 # What must be gained in a region's own noise: any gain where it folds, and 1 dB for each node that is added.
 _FOLDED_GAIN, _INSERTED_GAIN = 1.02, 1.26
+FactorsAndShifts = tuple[Array | None, Array | None]
 
 
 @dataclass(frozen=True)
-class Grids:
+class NoiseModel:
+    """What the price of a candidate depends on: the largest levels, and the weights' granularity."""
+
     activation_levels: int
     weight_levels: int
     per_tensor_weights: bool
@@ -36,7 +39,7 @@ class Grids:
 
 
 class _Sink:
-    def __init__(self, layer: Layer, channels: Channels) -> None:
+    def __init__(self, layer: Layer, channels: ChannelStatistics) -> None:
         matrices = as_matrices(layer, layer.weight)
         matrices = matrices[:, :: max(matrices.shape[1] // _PRICED_OUTPUTS, 1)]
         self.name, self._groups, self._kernel = layer.data.name, layer.groups, matrices.shape[3]
@@ -46,20 +49,21 @@ class _Sink:
         """How much of each input channel's noise reaches an output."""
         self._signal = max(float(self.gains @ channels.variance), 1e-300)
 
-    def noise(self, ranges: Array, factors: Array, grids: Grids) -> float:
-        """Relative to the output's variance."""
-        step = (ranges / factors).max() / grids.activation_levels
+    def noise(self, ranges: Array, factors: Array, noise_model: NoiseModel) -> float:
+        """The rounding noise in the layer's output under these factors, relative to the output's variance."""
+        step = (ranges / factors).max() / noise_model.activation_levels
         from_inputs = step**2 * (self.gains * self._activity) @ factors**2
         grouped = factors.reshape(self._groups, -1)
-        steps = (self._largest * grouped[:, None].astype(np.float32)).max(2).astype(np.float64) / grids.weight_levels
-        squares = steps.max() ** 2 if grids.per_tensor_weights else np.square(steps).mean(1)
+        largest = (self._largest * grouped[:, None].astype(np.float32)).max(2)
+        steps = largest.astype(np.float64) / noise_model.weight_levels
+        squares = steps.max() ** 2 if noise_model.per_tensor_weights else np.square(steps).mean(1)
         from_weights = (squares * self._kernel * (self._variance / grouped**2).sum(1)).sum()
-        return float(from_inputs + grids.weight_noise * from_weights) / 12 / self._signal
+        return float(from_inputs + noise_model.weight_noise * from_weights) / 12 / self._signal
 
 
 def choose_rewrite(
-    region: Region, channels: Mapping[str, Channels], grids: Grids
-) -> tuple[Array | None, Array | None] | None:
+    region: Region, channels: Mapping[str, ChannelStatistics], noise_model: NoiseModel
+) -> FactorsAndShifts | None:
     """The factors and the shifts, each None where it would not pay."""
     names = [tensor.name for tensor in region.tensors or [region.anchor] if tensor.name in channels]
     known = {name: channels[name] for name in names}
@@ -69,9 +73,9 @@ def choose_rewrite(
     if not sinks or region.anchor.name not in known:
         return None
     least_gain = _FOLDED_GAIN if region.folds else _INSERTED_GAIN
-    options: list[tuple[float, tuple[Array | None, Array | None]]] = []
+    options: list[tuple[float, FactorsAndShifts]] = []
     for centred in (False, True) if region.can_shift else (False,):
-        ends = {name: _ends(one, grids, centred) for name, one in known.items()}
+        ends = {name: _ends(one, noise_model, centred) for name, one in known.items()}
         ranges = {name: both.max(0) for name, both in ends.items()}
         shifts = None
         if centred:
@@ -79,28 +83,33 @@ def choose_rewrite(
             shifts, ranges[region.anchor.name] = ((high - negated_low) / 2).astype(np.float32), (high + negated_low) / 2
         for factors in (None, *_candidates(ranges, known, sinks)):
             applied = np.ones(region.channels) if factors is None else factors
-            noise = sum(sink.noise(ranges[sink.name], applied, grids) for sink in sinks)
+            noise = sum(sink.noise(ranges[sink.name], applied, noise_model) for sink in sinks)
             rewrite = (None if factors is None else factors.astype(np.float32), shifts)
             options.append((noise * least_gain ** (centred + (factors is not None)), rewrite))
     best = min(options, key=lambda option: option[0])[1]
     return None if best[0] is None and best[1] is None else best
 
 
-def exact_in_half(factors: Array | None, shifts: Array | None) -> tuple[Array | None, Array | None]:
-    """For a Mul and an Add that will be FP16. The next layer must undo the very numbers that they hold."""
+def exact_in_half(factors: Array | None, shifts: Array | None) -> FactorsAndShifts:
+    """The factors and shifts as an FP16 Mul and Add hold them, since the next layer must undo those numbers."""
     return None if factors is None else 1 / nearest_half(1 / factors), None if shifts is None else nearest_half(shifts)
 
 
-def _ends(channels: Channels, grids: Grids, centred: bool) -> Array:
+def _ends(channels: ChannelStatistics, noise_model: NoiseModel, centred: bool) -> Array:
     """Each channel's peaks, with the headroom at which less clipping of unseen samples equals more rounding."""
     peaks, tails = channels.peaks[:, 0], channels.tails
-    levels = grids.activation_levels * (2 if centred else 1)
+    levels = noise_model.activation_levels * (2 if centred else 1)
     rounding = channels.activity * channels.positions * (peaks.sum(0) + tails) / (12 * levels**2)
     return peaks + tails * np.log(np.maximum(channels.clipped_together * tails / np.maximum(rounding, 1e-300), 1))
 
 
-def _candidates(ranges: Mapping[str, Array], channels: Mapping[str, Channels], sinks: list[_Sink]) -> list[Array]:
-    """A power of each channel's range, over a floor that has the shape which the weights would prefer."""
+def _candidates(
+    ranges: Mapping[str, Array], channels: Mapping[str, ChannelStatistics], sinks: list[_Sink]
+) -> list[Array]:
+    """SmoothQuant's factors, range ** strength, alone and with a floor: max(range ** strength, h * preferred).
+
+    `preferred` is (variance / gain) ** 0.25, the shape that adds the least noise from the weights' rounding.
+    """
 
     def relative(values: Array) -> Array:
         return values / max(values.mean(), 1e-300) + 1e-6

@@ -1,1 +1,0 @@
-"""Judging models: against each other, and against a target's rules."""

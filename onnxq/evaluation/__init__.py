@@ -1,0 +1,1 @@
+"""Measuring how far one model's outputs are from another's."""

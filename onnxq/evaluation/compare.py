@@ -1,0 +1,126 @@
+"""Comparing two models on one stream of samples, at their outputs and after each layer."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from onnxq.data.batch import Batch
+from onnxq.errors import Error, quoted
+from onnxq.evaluation.accumulator import ErrorAccumulator
+from onnxq.evaluation.criteria import Criteria, at_real_tokens
+from onnxq.evaluation.reference import Reference
+from onnxq.formats.metadata import ChannelTransform, changed_tensors, read_metadata
+from onnxq.graph.ir import FLOAT32, Model, Node, Tensor
+from onnxq.graph.layers import INTEGER_LAYERS, LAYER_OPS, QUANTIZER_OPS
+from onnxq.graph.linear import bias_add
+from onnxq.graph.quantizers import count_int8_layers
+from onnxq.graph.taps import can_tap
+from onnxq.numerics.metrics import ErrorSums
+from onnxq.passes.probe import Probe
+from onnxq.results.comparison import Comparison, LayerError
+from onnxq.runtime.session import Runtime
+
+_ANY_LAYER = (*LAYER_OPS, *INTEGER_LAYERS)
+_MOST_STEPS = 4
+
+
+def compare_models(
+    fp32: Model, quantized: Model, batches: Iterable[Batch], runtime: Runtime, criteria: Criteria, layers: bool
+) -> Comparison:
+    """The second model's error at its outputs, and with `layers` after each layer, in one pass."""
+    reference, other = Reference(fp32, criteria), Probe(quantized)
+    for name, other_name in _paired_outputs(fp32, quantized).items():
+        other.watch(name, other.tensors[other_name])
+    watched = _watch_layers(reference, other) if layers else {}
+    differences = {node: ErrorSums() for node in watched}
+    changes = changed_tensors(quantized)
+    accumulator = ErrorAccumulator(reference.part_names, criteria)
+    # The second model runs each batch as the first has done with it.
+    current: list[Batch] = []
+    other_runs = other.stream((_retyped(batch, quantized) for batch in iter(current.pop, None)), runtime, "")
+    for batch, want in reference.stream(batches, runtime, "comparing"):
+        current.append(batch)
+        _, got = next(other_runs)
+        accumulator.add(reference.run_of(batch, want), {name: got[name] for name in reference.part_names})
+        mask = criteria.mask_of(batch)
+        for node, name in watched.items():
+            if want[node].shape == got[node].shape:
+                values = changes[name].undo(got[node]) if name in changes else got[node]
+                differences[node].add(at_real_tokens(want[node], mask), at_real_tokens(values, mask))
+    errors = [LayerError(x.name, x.op, d.sqnr_db, d.cosine, d.largest) for x, d in differences.items() if d.count]
+    int8, weighted = count_int8_layers(quantized)
+    return replace(accumulator.result(), layers=errors, int8_layers=int8, weighted_layers=weighted)
+
+
+def require_same_inputs(fp32: Model, quantized: Model) -> None:
+    """Refuse two models that cannot take the same feed."""
+    wanted, got = ([tensor.name for tensor in model.graph.inputs] for model in (fp32, quantized))
+    if set(wanted) != set(got):
+        raise _differing("inputs", fp32, quantized, wanted, got)
+
+
+def _paired_outputs(fp32: Model, quantized: Model) -> dict[str, str]:
+    """Each FP32 output's twin: by name, or by position where another tool has renamed them."""
+    wanted, got = ([tensor.name for tensor in model.graph.outputs] for model in (fp32, quantized))
+    if set(wanted) <= set(got):
+        return {name: name for name in wanted}
+    if len(wanted) != len(got):
+        raise _differing("outputs", fp32, quantized, wanted, got)
+    spare = (name for name in got if name not in wanted)
+    return {name: name if name in got else next(spare) for name in wanted}
+
+
+def _differing(what: str, fp32: Model, quantized: Model, wanted: list[str], got: list[str]) -> Error:
+    return Error(f"{quantized.label}: got the {what} {quoted(got)}, expected those of {fp32.label}: {quoted(wanted)}")
+
+
+def _retyped(batch: Batch, model: Model) -> Batch:
+    """The batch in the model's own float types, as some tools make the inputs FP16."""
+    floats = [tensor for tensor in model.graph.inputs if tensor.dtype is not None and tensor.dtype.kind == "f"]
+    return replace(batch, feed=batch.feed | {x.name: np.asarray(batch.feed[x.name], x.dtype) for x in floats})
+
+
+def _watch_layers(reference: Probe, other: Probe) -> dict[Node, str]:
+    """Watch the first tensor after each layer that both models have. Returns its name in the second."""
+    changes, watched = changed_tensors(other.model), {}
+    is_rewritten = read_metadata(other.model).get("rewritten")
+    for node in [node for node in other.nodes.values() if node.kind in _ANY_LAYER and can_tap(node.graph)]:
+        # Centring moves a part of a MatMul's result into its bias.
+        add = bias_add(node) if node.op == "MatMul" and is_rewritten else None
+        is_shared = add is not None and _origin(add.outputs[0], changes) in reference.tensors
+        tensor: Tensor | None = add.outputs[0] if add is not None and is_shared else node.outputs[0]
+        for _ in range(_MOST_STEPS):
+            if tensor is None:
+                break
+            twin = reference.tensors.get(_origin(tensor, changes))
+            if twin is not None and twin.producer is not None:
+                key = reference.nodes.get(node.name, node)
+                _watch_float(reference, key, twin)
+                _watch_float(other, key, _after_fused_relu(tensor, twin))
+                watched[key] = tensor.name
+                break
+            tensor = reader.outputs[0] if (reader := tensor.only_reader) else None
+    return watched
+
+
+def _origin(tensor: Tensor, changes: dict[str, ChannelTransform]) -> str:
+    return changes[tensor.name].origin if tensor.name in changes else tensor.name
+
+
+def _after_fused_relu(tensor: Tensor, twin: Tensor) -> Tensor:
+    """The tensor that holds a layer's values after its ReLU.
+
+    onnxruntime's quantizer drops a ReLU, gives the layer its output's name, and lets the next pair clip.
+    """
+    if twin.producer and twin.producer.kind in ("Relu", "Clip") and tensor.producer and tensor.producer.op in LAYER_OPS:
+        while (reader := tensor.only_reader) and reader.op in QUANTIZER_OPS:
+            tensor = reader.outputs[0]
+    return tensor
+
+
+def _watch_float(probe: Probe, key: Node, tensor: Tensor) -> None:
+    graph = probe.home(tensor.name)
+    result = probe.model.variable("layer", FLOAT32)
+    probe.watch(key, probe.model.add(graph, "Cast", [tensor], result, to=onnx.TensorProto.FLOAT), graph)

@@ -1,0 +1,1 @@
+"""The jobs from end to end: quantize, rank layers, gather statistics."""

@@ -1,0 +1,74 @@
+"""Finding a prepared model's scales: from a table, from saved statistics, by textbook calibration or by refinement."""
+
+from dataclasses import replace
+from functools import partial
+
+from onnxq.errors import Error, quoted
+from onnxq.formats.metadata import read_metadata
+from onnxq.formats.statistics import SavedStatistics, fingerprint
+from onnxq.formats.table import Table
+from onnxq.graph.ir import Model
+from onnxq.numerics.histogram import Statistics
+from onnxq.passes.collect import collect, watched_by
+from onnxq.passes.existing import existing_scales
+from onnxq.passes.plan import make_plan, require_effect, require_int8
+from onnxq.passes.plan.selection import user_choices
+from onnxq.passes.solve import FrozenScales
+from onnxq.pipeline.data_split import DataSplit
+from onnxq.pipeline.preparation import PreparedModel
+from onnxq.pipeline.saved_scales import plan_from_table
+from onnxq.recipe import Recipe
+from onnxq.results.summary import REVERTED, Trial
+from onnxq.search.candidate import Candidate, PlannedModel
+from onnxq.search.refinement import refine
+
+Saved = Table | SavedStatistics | None
+"""What an earlier run left to take the scales from."""
+
+
+def plan_model(model: Model, recipe: Recipe) -> PlannedModel:
+    """The model with its plan. The scales that it has stay frozen, and what onnxq left float stays float."""
+    asked = {node.name for node, wanted in user_choices(model, recipe).nodes.items() if wanted}
+    on_purpose = {name: why for name, why in read_metadata(model).get("float", {}).items() if name not in asked}
+    plan = make_plan(model, recipe, on_purpose)
+    require_effect(model, recipe, plan)
+    return PlannedModel(model, recipe, plan, FrozenScales(existing_scales(model)))
+
+
+def calibrate_model(prepared: PreparedModel, split: DataSplit, saved: Saved = None) -> tuple[Candidate, list[Trial]]:
+    """The candidate with all its scales, and refinement's trials if there were any."""
+    model, recipe, stats = prepared.model, prepared.recipe, saved if isinstance(saved, SavedStatistics) else None
+    planned = plan_from_table(model, recipe, saved) if isinstance(saved, Table) else plan_model(model, recipe)
+    require_int8(planned.plan, model.label)
+    statistics, uncalibrated, data = Statistics(), planned.uncalibrated, split.calibration
+    if stats is not None:
+        statistics = _fitting_statistics(prepared.source, stats, uncalibrated)
+    elif uncalibrated and data is None:
+        raise Error(
+            f"got no samples, expected some to calibrate {quoted(uncalibrated, 3)} on. Give --data, or --stats, "
+            "--scales or --method global"
+        )
+    has_work = any(x.has_float_weight or x.data.name in uncalibrated for x in planned.plan.int8_layers(planned.model))
+    if recipe.refine != "none" and has_work and data and split.tuning:
+        if stats is not None:
+            planned = planned.without_unusable(statistics)
+            scales = planned.solved(statistics).solution.activations
+            planned = replace(planned, frozen=FrozenScales(scales, allows_rewrites=False))
+        candidate, trials = refine(planned, data, split.tuning)
+    else:
+        if stats is None and data and (uncalibrated or recipe.remainder == "fp16"):
+            job = partial(collect, planned.model, watched_by(planned.plan), recipe.remainder == "fp16")
+            statistics = data.run_pass(job)
+        candidate, trials = planned.without_unusable(statistics).solved(statistics), []
+    candidate = candidate.keeping_float({x.name: REVERTED for x in user_choices(model, recipe).reverted})
+    require_int8(candidate.plan, model.label)
+    split.require_label_count()
+    return candidate, trials
+
+
+def _fitting_statistics(source: Model, stats: SavedStatistics, needed: list[str]) -> Statistics:
+    if stats.fingerprint != fingerprint(source):
+        raise Error(f"the statistics are of another model than {source.label}. Run `onnxq calibrate` on this one")
+    if missing := [name for name in needed if name not in stats.statistics.histograms]:
+        raise Error(f"the statistics do not hold {quoted(missing, 3)}. Run `onnxq calibrate` with --all-tensors")
+    return stats.statistics

@@ -1,0 +1,82 @@
+"""From a candidate to a checked model, with its scale table."""
+
+from dataclasses import dataclass, replace
+
+from onnxq.checks import findings_of
+from onnxq.data.samples import DataProfile
+from onnxq.errors import Error
+from onnxq.formats.metadata import read_metadata, write_metadata
+from onnxq.formats.table import Table
+from onnxq.graph.ir import Model
+from onnxq.graph.layers import LAYER_OPS
+from onnxq.graph.linear import bias_add
+from onnxq.graph.load import release_sidecars
+from onnxq.graph.shapes import clear_conflicting_axis_names
+from onnxq.passes.existing import existing_rows
+from onnxq.passes.refine.rewriting import apply_rewrites
+from onnxq.pipeline.preparation import PreparedModel
+from onnxq.recipe import recipe_json
+from onnxq.results.findings import Finding
+from onnxq.runtime.session import highest_ir_version
+from onnxq.search.candidate import Candidate
+from onnxq.targets import target_named
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A model that is ready to save, with its scale table and the target's warnings."""
+
+    model: Model
+    table: Table
+    findings: list[Finding]
+
+
+def finish(prepared: PreparedModel, candidate: Candidate, profile: DataProfile) -> Finished:
+    """Emit a candidate, convert its remainder, and check it against the target's rules."""
+    recipe, plan = candidate.recipe, candidate.plan
+    int8 = {layer.name for layer in plan.layers if layer.int8}
+    rewrites = [one for one in candidate.rewrites if one.folded or not int8.isdisjoint(one.consumers)]
+    if len(rewrites) < len(candidate.rewrites):  # a Mul before a float layer would only cost time
+        candidate = replace(candidate, model=apply_rewrites(prepared.model, rewrites)[0])
+    model, rows = candidate.emit()
+    if not rows and read_metadata(prepared.source).get("target") == recipe.target:  # onnxq wrote it, and it is whole
+        model, rows = prepared.source, existing_rows(prepared.source)
+    else:
+        rows = existing_rows(candidate.model) + rows
+        _finalize(model, candidate)
+        clear_conflicting_axis_names(model, profile.shapes)
+        write_metadata(
+            model,
+            target=recipe.target,
+            shapes=profile.shapes,
+            values=profile.counts,
+            float=plan.float_reasons,
+            rewritten=bool(rewrites or read_metadata(prepared.source).get("rewritten")),
+            changed=_changed_layer_outputs(candidate),
+        )
+    findings = findings_of(model, target_named(recipe.target))
+    if errors := [finding for finding in findings if finding.severity == "error"]:
+        first, where = errors[0], "" if errors[0].node is None else f" at node {errors[0].node!r}"
+        raise Error(f"{model.label}: the target {recipe.target} refuses it{where}: {first.message}. {first.fix}")
+    release_sidecars(prepared.source)  # onnxruntime is about to expand every weight to float again
+    unrecorded = bool(read_metadata(prepared.source).get("rewritten"))
+    return Finished(model, Table(rows, recipe_json(recipe), rewrites, plan.float_reasons, "", unrecorded), findings)
+
+
+def _finalize(model: Model, candidate: Candidate) -> None:
+    if candidate.recipe.remainder == "fp16":
+        from onnxq.passes.half import convert_to_half  # scipy.sparse takes long to import
+
+        convert_to_half(model, candidate.statistics.magnitudes)
+    model.header.ir_version = min(model.header.ir_version, highest_ir_version())
+
+
+def _changed_layer_outputs(candidate: Candidate) -> dict[str, object]:
+    """The transforms of the layers' outputs, which `compare --layers` needs to undo them."""
+    changes = candidate.transforms
+    changed: dict[str, object] = {}
+    for node in candidate.model.nodes() if changes else ():
+        if node.kind in LAYER_OPS:
+            name = ((bias_add(node) if node.op == "MatMul" else None) or node).outputs[0].name
+            changed |= {name: changes[name].to_json()} if name in changes else {}
+    return {**read_metadata(candidate.model).get("changed", {}), **changed}

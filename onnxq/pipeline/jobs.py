@@ -1,0 +1,112 @@
+"""Quantizing, planning and ranking, each from the loaded model to its result."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from onnxq.data.samples import DataProfile
+from onnxq.evaluation.criteria import Gates
+from onnxq.formats.metadata import recorded_profile
+from onnxq.formats.statistics import SavedStatistics
+from onnxq.formats.table import Rewrite, Table
+from onnxq.graph.ir import Model
+from onnxq.graph.quantizers import count_int8_layers
+from onnxq.passes.plan import make_plan
+from onnxq.passes.plan.selection import user_choices
+from onnxq.passes.prepare import prepare
+from onnxq.pipeline.all_tensors import with_every_activation
+from onnxq.pipeline.calibration import Saved, calibrate_model, plan_model
+from onnxq.pipeline.data_split import DataSplit
+from onnxq.pipeline.details import report_details
+from onnxq.pipeline.finishing import Finished, finish
+from onnxq.pipeline.preparation import PreparedModel
+from onnxq.pipeline.saved_scales import weight_drifts
+from onnxq.recipe import Recipe
+from onnxq.results.details import ReportDetails
+from onnxq.results.sensitivity import Sensitivity
+from onnxq.results.summary import REVERTED, PlanResult, QuantizerSummary, Summary
+from onnxq.search.budget import meet_budget, rebuilding_recipe
+from onnxq.search.sensitivity import rank_layers
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A quantized model, and all that goes with it."""
+
+    finished: Finished
+    summary: Summary
+    budget_recipe: Recipe | None
+    details: Callable[[], ReportDetails]
+
+
+def quantize_model(prepared: PreparedModel, split: DataSplit, gates: Gates, saved: Saved) -> Outcome:
+    """Calibrate, finish and score a model. If it fails the gates, leave enough of it in float."""
+    candidate, trials = calibrate_model(prepared, split, saved)
+    recipe, evaluator, profile = prepared.recipe, split.evaluator, _profile(prepared.source, split, saved)
+    chosen, finished, ranking = candidate, finish(prepared, candidate, profile), None
+    comparison = None if evaluator is None else evaluator.score(finished.model)
+    if evaluator and comparison and gates.failures(comparison):
+        ranking = rank_layers(candidate, evaluator, prepared.multiply_adds, split.executor, "sqnr")
+        second = partial(split.confirming, prepared.source)
+        chosen = meet_budget(candidate, ranking, gates, lambda x: finish(prepared, x, profile).model, evaluator, second)
+        finished = finish(prepared, chosen, profile)
+        comparison = evaluator.score(finished.model)
+    model, (int8, weighted) = finished.model, count_int8_layers(finished.model)
+    dynamic = [tensor.name for tensor in model.graph.inputs if not tensor.is_static]
+    summary = Summary(
+        target=recipe.target,
+        opset=model.opset,
+        layers=prepared.summaries(chosen.plan),
+        calibration_samples=chosen.statistics.samples,
+        left_over_samples=profile.left_over,
+        judged_on=evaluator.origin if evaluator else None,
+        comparison=comparison and replace(comparison, int8_layers=int8, weighted_layers=weighted),
+        dynamic_shapes={name: profile.shapes[name] for name in dynamic if name in profile.shapes},
+        findings=finished.findings,
+        trials=trials,
+        rewrites=_rewrite_counts(finished.table.rewrites),
+        drifts=weight_drifts(candidate) if isinstance(saved, Table) else [],
+        missing_shards=saved.missing_shards if isinstance(saved, SavedStatistics) else [],
+    )
+    if recipe.all_tensors:
+        finished = replace(finished, table=with_every_activation(prepared, split.calibration, finished.table, saved))
+    details = partial(report_details, prepared, candidate, finished, split, ranking)
+    budget_recipe = rebuilding_recipe(prepared.model, chosen, split.sets_aside) if gates else None
+    return Outcome(finished, summary, budget_recipe, details)
+
+
+def rank_model(
+    prepared: PreparedModel, split: DataSplit, saved: Saved, rank_by: str
+) -> tuple[Sensitivity, Callable[[], ReportDetails]]:
+    """Calibrate a model and rank its layers. The function that comes with it measures what a report adds."""
+    assert split.evaluator is not None
+    candidate, _ = calibrate_model(prepared, split, saved)
+    ranking = rank_layers(candidate, split.evaluator, prepared.multiply_adds, split.executor, rank_by)
+    return ranking, partial(report_details, prepared, candidate, None, split, ranking)
+
+
+def describe_plan(source: Model, recipe: Recipe) -> PlanResult:
+    """The layers and quantizers that the recipe would give."""
+    model = prepare(source, recipe)
+    plan, late = plan_model(model, recipe).plan, {node.name for node in user_choices(model, recipe).reverted}
+    plan = make_plan(model, recipe, dict.fromkeys(late, REVERTED) | plan.float_reasons, within=plan)
+    quantizers = []
+    for group in plan.groups:
+        method = "amax" if group.amax else group.method
+        for name in group.tensors:
+            readers = list(dict.fromkeys(site.node for site in plan.sites[name]))
+            others = [other for other in group.tensors if other != name]
+            quantizers.append(QuantizerSummary(name, readers, others, method, group.spec.format.bits, group.amax))
+    return PlanResult(recipe.target, PreparedModel(source, model, recipe).summaries(plan), quantizers)
+
+
+def _profile(source: Model, split: DataSplit, saved: Saved) -> DataProfile:
+    """The input shapes that were seen: by the saved statistics, else by calibration, else when the source was made."""
+    profile = split.calibration.samples.profile if split.calibration else DataProfile(0, 0, *recorded_profile(source))
+    return replace(profile, shapes=saved.shapes) if isinstance(saved, SavedStatistics) else profile
+
+
+def _rewrite_counts(rewrites: Sequence[Rewrite]) -> dict[str, int]:
+    added = [rewrite for rewrite in rewrites if not rewrite.folded]
+    multiplies, adds = sum(x.factors is not None for x in added), sum(x.shifts is not None for x in added)
+    return {"folded": len(rewrites) - len(added), "added_mul": multiplies, "added_add": adds}

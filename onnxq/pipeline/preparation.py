@@ -1,0 +1,57 @@
+"""Checking on real samples that preparing a model kept its outputs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from onnxq.errors import Error
+from onnxq.evaluation.criteria import Criteria
+from onnxq.evaluation.evaluator import Evaluator
+from onnxq.graph.ir import Model
+from onnxq.passes.plan import Plan
+from onnxq.passes.prepare import prepare
+from onnxq.passes.probe import Probe
+from onnxq.passes.workload import watch_multiply_adds
+from onnxq.recipe import Recipe
+from onnxq.results.summary import LayerSummary
+
+_VERIFIED_RUNS = 2
+_LEAST_PREPARED_DB = 40  # reordered float arithmetic is near 100 dB, and an FP16 source near 55
+_LEAST_REQUANTIZED_DB = 15  # a last digit can move a value across a rounding boundary
+
+
+@dataclass(frozen=True)
+class PreparedModel:
+    """The user's model, and the form of it that the passes work on, which depends on the recipe."""
+
+    source: Model
+    model: Model
+    recipe: Recipe
+    multiply_adds: Mapping[str, float] = field(default_factory=dict)
+    """Of each layer in one run. Empty where there were no samples."""
+
+    def summaries(self, plan: Plan) -> list[LayerSummary]:
+        counts = self.multiply_adds
+        return [LayerSummary(x.name, x.op, x.weighted, x.int8, x.float_reason, counts.get(x.name)) for x in plan.layers]
+
+
+def prepare_verified(source: Model, recipe: Recipe, evaluator: Evaluator | None) -> PreparedModel:
+    """The prepared model. If that does not give the source's outputs, it is prepared again with no folding."""
+    if evaluator is None:
+        return PreparedModel(source, prepare(source, recipe), recipe)
+    for fold in (True, False):
+        model = prepare(source, recipe, fold)
+        least = _LEAST_REQUANTIZED_DB if any(x.op == "QuantizeLinear" for x in model.nodes()) else _LEAST_PREPARED_DB
+        probe = Probe(model)
+        probe.watch_outputs()
+        layers = watch_multiply_adds(probe)
+        stream = probe.stream(islice(evaluator.batches(), _VERIFIED_RUNS), evaluator.runtime, "", optimized=False)
+        runs = [dict(values) for _, values in stream]
+        result = replace(evaluator, criteria=Criteria()).accumulate(runs).result()
+        if result.sqnr_db >= least:
+            counts = {x.name: factor * sum(float(run[x].sum()) for run in runs) for x, factor in layers.items()}
+            return PreparedModel(source, model, recipe, {name: count / len(runs) for name, count in counts.items()})
+    raise Error(
+        f"{source.label}: preparing it changed {result.worst.name!r}: got {result.sqnr_db:.1f} dB, expected "
+        f"{least} or more. Export it in FP32 with opset {model.opset}, which needs no conversion"
+    )

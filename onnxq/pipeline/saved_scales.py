@@ -1,0 +1,132 @@
+"""Applying a saved scale table, or a TensorRT calibration cache, to a model."""
+
+from dataclasses import fields, replace
+
+import numpy as np
+
+from onnxq.errors import Error, quoted
+from onnxq.formats.table import Table, TableRow
+from onnxq.graph.ir import Model
+from onnxq.graph.layers import Layer
+from onnxq.numerics.arrays import largest_magnitude
+from onnxq.numerics.scale import Scale
+from onnxq.passes.existing import existing_scales
+from onnxq.passes.plan import Plan, make_plan
+from onnxq.passes.refine.rewriting import apply_rewrites
+from onnxq.passes.solve import FrozenScales
+from onnxq.recipe import Recipe
+from onnxq.results.summary import Drift
+from onnxq.search.candidate import Candidate, PlannedModel
+from onnxq.targets import target_named
+
+_NOT_IN_TABLE = "the table has no scale for its input"
+_INHERITED = (
+    *("target", "weight_scale", "per_tensor_weights", "asymmetric", "weight_bits", "activation_bits"),
+    *("include", "quantize_tensor", "output_mask", "overrides"),
+)
+
+
+def inherit_settings(recipe: Recipe, table: Table) -> Recipe:
+    """The recipe with the table's settings for placement and storage, wherever it has the default."""
+    unset = {field.name for field in fields(Recipe) if getattr(recipe, field.name) == field.default}
+    taken = {key: table.recipe[key] for key in _INHERITED if key in table.recipe and key in unset}
+    return replace(recipe, **taken, refine=recipe.refine or "none")
+
+
+def plan_from_table(prepared: Model, recipe: Recipe, table: Table) -> PlannedModel:
+    """The model with the table's rewrites, placement and frozen scales."""
+    if table.unrecorded_rewrites:
+        raise Error(f"{table.label} was read out of a smoothed model, and lacks the factors. Give its .scales.json")
+    is_cache = all(row.method == "cache" for row in table.rows)
+    rows = [row for row in table.rows if row.dtype != "int32" and (row.consumers or is_cache or row.kind == "weight")]
+    activations = [row for row in rows if row.kind == "activation"]
+    tensors = prepared.tensors()
+    _require_same(table, prepared, [] if is_cache else [row.name for row in activations if row.name not in tensors], [])
+    model, transforms = apply_rewrites(prepared, table.rewrites)
+    # The table's own placement wins over the rules, which may have left some of its layers in float.
+    placed = replace(recipe, overrides=[*_inclusions(model, rows), *recipe.overrides])
+    whole = make_plan(model, placed, table.float_layers or {})
+    scales = existing_scales(model) | _activation_scales(model, whole, activations, recipe, table.label)
+    missing = dict.fromkeys((name for name in whole.sites if name not in scales), _NOT_IN_TABLE)
+    plan = make_plan(model, placed, table.float_layers or {}, missing, within=whole)
+    layers = [layer for layer in plan.int8_layers(model) if layer.has_float_weight]
+    uncovered = [layer.name for layer in plan.layers if layer.float_reason == _NOT_IN_TABLE]
+    if table.float_layers is not None or not layers:
+        nodes = model.nodes_by_name()
+        unknown = [row.name for row in rows] if not layers else []
+        _require_same(table, model, unknown, [nodes[name].inputs[0].name for name in uncovered])
+    weights = _weight_scales(model, layers, table, recipe)
+    cached = {name for name, scale in scales.items() if scale.method == "cache"}
+    frozen = FrozenScales(scales, {} if recipe.refresh_weight_scales else weights, False, cached)
+    return PlannedModel(model, recipe, plan, frozen, table.rewrites, transforms)
+
+
+def weight_drifts(candidate: Candidate) -> list[Drift]:
+    """How far each weight has moved from the scales that it is quantized with."""
+    drifts = []
+    for layer in candidate.plan.int8_layers(candidate.model):
+        if layer.has_float_weight:
+            scale = candidate.solution.weights[layer.node.name].scale
+            levels = scale.in_levels(layer.weight)
+            clipped = np.count_nonzero((levels > scale.format.high + 0.5) | (levels < scale.format.low - 0.5))
+            used = np.minimum(largest_magnitude(levels, scale.axis) / scale.format.high, 1)
+            unused = 1 - used[used > 0].mean() if used.any() else 0
+            drifts.append(Drift(layer.node.name, float(100 * clipped / levels.size), float(100 * unused)))
+    return drifts
+
+
+def _inclusions(model: Model, rows: list[TableRow]) -> list[dict[str, object]]:
+    nodes = model.nodes_by_name()
+    names = {name: None for row in rows if row.kind == "weight" for name in row.consumers if name in nodes}
+    return [{"nodes": name, "quantize": True} for name in names]
+
+
+def _activation_scales(model: Model, plan: Plan, rows: list[TableRow], recipe: Recipe, label: str) -> dict[str, Scale]:
+    by_name: dict[str, list[tuple[TableRow, Scale]]] = {}
+    for row in rows:
+        by_name.setdefault(row.name, []).append((row, row.as_scale()))
+    tensors, scales = model.tensors(), {}
+    for name, sites in plan.sites.items():
+        found = by_name.get(tensors[name].origin or name, [])
+        readers = {site.node for site in sites}
+        if found:
+            row, scale = max(found, key=lambda pair: len(readers.intersection(pair[0].consumers)))
+            scales[name] = _runnable(row, scale, recipe, label)
+    return scales
+
+
+def _weight_scales(model: Model, layers: list[Layer], table: Table, recipe: Recipe) -> dict[str, Scale]:
+    """Each layer's weight scales: by the layer's name, since exporters renumber weights, else by the weight's."""
+    rows = [row for row in table.rows if row.kind == "weight" and row.dtype != "int32"]
+    by_layer, by_name = {name: row for row in rows for name in row.consumers}, {row.name: row for row in rows}
+    scales, misfits = {}, []
+    for layer in layers:
+        row = by_layer.get(layer.node.name) or by_name.get(layer.weight_tensor.name)
+        if row is not None:
+            scale, shape = _runnable(row, row.as_scale(), recipe, table.label), list(layer.weight.shape)
+            fits = scale.axis is None or layer.weight_tensor.dim(scale.axis) == scale.step.size
+            if not fits or row.shape not in (None, shape):
+                misfits.append(f"{row.name!r} is {shape}, not {row.shape or f'{scale.step.size} channels'}")
+            scales[layer.node.name] = scale
+        elif table.float_layers is not None and rows:
+            misfits.append(f"{layer.weight_tensor.name!r} is not in the table")
+    if misfits:
+        more = f", and {len(misfits) - 5} more" if len(misfits) > 5 else ""
+        raise Error(f"{table.label} is for another architecture than {model.label}: {'; '.join(misfits[:5])}{more}")
+    return scales
+
+
+def _runnable(row: TableRow, scale: Scale, recipe: Recipe, label: str) -> Scale:
+    is_plain = row.dtype == "int8" and not scale.zero_point.any()
+    if row.kind == "activation" and row.axis is not None:
+        raise Error(f"{label}: got a scale per channel for the activation {row.name!r}, expected one in all")
+    if not is_plain and target_named(recipe.target).symmetric_int8_only:
+        raise Error(f"{label}: {row.name!r} is not symmetric int8, which TensorRT needs. Use --target onnxruntime")
+    return scale
+
+
+def _require_same(table: Table, model: Model, only_in_table: list[str], only_in_model: list[str]) -> None:
+    if only_in_table or only_in_model:
+        sides = (("only in the table", only_in_table), ("only in the model", only_in_model))
+        listed = "; ".join(f"{side}: {quoted(dict.fromkeys(names))}" for side, names in sides if names)
+        raise Error(f"{table.label} is for another architecture than {model.label}. Tensors {listed}")

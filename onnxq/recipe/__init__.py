@@ -1,0 +1,164 @@
+"""The user's choices for one quantization."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from onnxq.errors import Error, quoted
+from onnxq.files import PathLike
+from onnxq.recipe import validation
+from onnxq.recipe.toml import read_recipe
+from onnxq.targets import target_named
+
+METHODS = ("auto", "kl", "percentile", "mse", "max", "global")
+KL_VARIANTS = ("tensorrt", "tvm")
+REFINEMENTS = ("full", "fast", "none")
+WEIGHT_SCALES = ("max", "mse", "power2")
+_NAME_LISTS = ("exclude", "include", "exclude_op", "quantize_tensor")
+_SWITCHES = ("per_tensor_weights", "refresh_weight_scales", "all_tensors", "asymmetric", "set_aside")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Override:
+    """Settings for the nodes that match a pattern, for every node of an op, or for one tensor."""
+
+    nodes: str | None = None
+    op: str | None = None
+    tensor: str | None = None
+    quantize: bool | None = None
+    method: str | None = None
+    amax: float | None = None
+    weight_bits: int | None = None
+    activation_bits: int | None = None
+    after_calibration: bool = False
+    """With `quantize = false`: every other scale is chosen as if these nodes were INT8."""
+
+    def __post_init__(self) -> None:
+        subjects = [value for value in (self.nodes, self.op, self.tensor) if value is not None]
+        if len(subjects) != 1 or not isinstance(subjects[0], str):
+            raise Error(f"override: got {quoted(subjects)}, expected one name, under `nodes`, `op` or `tensor`")
+        settings = (self.quantize, self.method, self.amax, self.weight_bits, self.activation_bits)
+        if all(value is None for value in settings):
+            raise Error(f"{self.label} sets nothing. Add quantize, method, amax, weight_bits or activation_bits")
+        validation.require_switch("after_calibration", self.after_calibration)
+        if self.quantize is not None:
+            validation.require_switch("quantize", self.quantize)
+        if self.method is not None:
+            validation.require_choice("method", self.method, METHODS)
+        if self.amax is not None:
+            validation.require_range("amax", self.amax)
+        for option in ("weight_bits", "activation_bits"):
+            if getattr(self, option) is not None:
+                validation.require_bits(option, getattr(self, option))
+        if self.after_calibration and (self.quantize is not False or self.tensor is not None):
+            raise Error(f"{self.label}: after_calibration goes only with `nodes` or `op`, and quantize = false")
+
+    @property
+    def label(self) -> str:
+        key = next(key for key in ("nodes", "op", "tensor") if getattr(self, key) is not None)
+        return f"the override for {key} = {getattr(self, key)!r}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The options of one quantization, named as their flags are. None takes the default that suits the rest."""
+
+    target: str = "tensorrt"
+    method: str = "auto"
+    percentile: float = 99.99
+    kl_variant: str = "tensorrt"
+    global_scale: float = 8.0
+    refine: str | None = None
+    remainder: str | None = None
+    weights: str | None = None
+    weight_scale: str = "max"
+    per_tensor_weights: bool = False
+    refresh_weight_scales: bool = False
+    exclude: Sequence[str] = ()
+    include: Sequence[str] = ()
+    exclude_op: Sequence[str] = ()
+    quantize_tensor: Sequence[str] = ()
+    all_tensors: bool = False
+    asymmetric: bool = False
+    weight_bits: int = 8
+    activation_bits: int = 8
+    output_mask: str | None = None
+    set_aside: bool = False
+    """Keep some samples out of calibration to judge on, even where nothing is searched."""
+    overrides: Sequence[Any] = ()
+    """Dicts with the keys of a recipe file's `[[override]]`."""
+
+    def __post_init__(self) -> None:
+        target = target_named(self.target)
+        validation.require_choice("method", self.method, METHODS)
+        validation.require_choice("kl_variant", self.kl_variant, KL_VARIANTS)
+        validation.require_choice("weight_scale", self.weight_scale, WEIGHT_SCALES)
+        for option, value, choices in (
+            ("refine", self.refine, REFINEMENTS),
+            (f"remainder for the target {self.target!r}", self.remainder, target.remainders),
+            (f"weights for the target {self.target!r}", self.weights, target.weight_forms),
+        ):
+            if value is not None:
+                validation.require_choice(option, value, choices)
+        if not validation.is_number(self.percentile) or not 50 <= self.percentile <= 100:
+            raise Error(f"percentile: got {self.percentile!r}, expected a number from 50 to 100, such as 99.99")
+        validation.require_range("global_scale", self.global_scale)
+        validation.require_bits("weight_bits", self.weight_bits)
+        validation.require_bits("activation_bits", self.activation_bits)
+        for option in _SWITCHES:
+            validation.require_switch(option, getattr(self, option))
+        if not isinstance(self.output_mask, str | None):
+            raise Error(f"output_mask: got {self.output_mask!r}, expected the name of an input")
+        for option in _NAME_LISTS:
+            given = getattr(self, option)
+            names = tuple(given) if isinstance(given, list | tuple) else (given,)
+            if not all(isinstance(name, str) for name in names):
+                raise Error(f"{option}: got {given!r}, expected a list of names")
+            object.__setattr__(self, option, names)
+        if not isinstance(self.overrides, list | tuple):
+            raise Error(f"overrides: got {self.overrides!r}, expected a list. In TOML, write [[override]]")
+        object.__setattr__(self, "overrides", tuple(map(override_of, self.overrides)))
+        for settings in (self, *self.overrides):
+            target.require_formats(self.asymmetric, settings.weight_bits or 8, settings.activation_bits or 8)
+
+    @staticmethod
+    def load(path: PathLike, **changes: Any) -> "Recipe":
+        """Read a TOML recipe. `changes` win over it, and lists of names add to its own."""
+        return read_recipe(Path(path), changes, Recipe, override_of)
+
+
+def override_of(entry: Any) -> Override:
+    """The override that a dict or a TOML table stands for."""
+    if isinstance(entry, Override):
+        return entry
+    if not isinstance(entry, Mapping):
+        raise Error(f"override: got {entry!r}, expected a table such as {{nodes = '/head/*', quantize = false}}")
+    validation.require_known_keys(entry, Override)
+    return Override(**entry)
+
+
+def with_defaults(recipe: Recipe | None, has_data: bool = True, scales_given: bool = False) -> Recipe:
+    """The recipe with every None replaced by what it stands for."""
+    recipe = checked_recipe(recipe)
+    target = target_named(recipe.target)
+    if recipe.refine not in (None, "none") and not has_data:
+        raise Error(f"--refine {recipe.refine} needs samples. Give --data, or use --refine none")
+    refine = recipe.refine or ("full" if has_data and recipe.method == "auto" else "none")
+    remainder = recipe.remainder or ("fp32" if scales_given else target.remainders[0])
+    return replace(recipe, refine=refine, remainder=remainder, weights=recipe.weights or target.weight_forms[0])
+
+
+def checked_recipe(recipe: Recipe | None) -> Recipe:
+    """The recipe that the API was given, or the default one."""
+    if not isinstance(recipe, Recipe | None):
+        raise Error(f"recipe: got {type(recipe).__name__}, expected an onnxq.Recipe")
+    return recipe or Recipe()
+
+
+def recipe_json(recipe: Recipe) -> dict[str, Any]:
+    """A recipe as plain data, as the scale table and the TOML file hold it."""
+    entries = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(recipe).items()}
+    defaults = {field.name: field.default for field in fields(Override)}
+    entries["overrides"] = [{k: v for k, v in entry.items() if v is not defaults[k]} for entry in entries["overrides"]]
+    return entries

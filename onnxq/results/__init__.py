@@ -1,0 +1,1 @@
+"""The plain dataclasses that the API returns and the reports show."""

@@ -1,0 +1,43 @@
+"""What an HTML report shows beyond the summary."""
+
+from dataclasses import dataclass, field
+
+from onnxq.formats.table import TableRow
+from onnxq.results.comparison import Comparison, LayerError
+from onnxq.results.sensitivity import Sensitivity
+
+MOST_RANKED_UNASKED = 200
+"""A report ranks larger models only for a budget, as it takes too long."""
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """The magnitudes in a tensor, in even bins from 0 to `reach`."""
+
+    counts: list[int]
+    reach: float
+    largest: float
+    threshold: float
+    clipped_percent: float
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """The result with the `reverted` most harmful layers in float."""
+
+    reverted: int
+    int8_share: float
+    comparison: Comparison
+
+
+@dataclass(frozen=True)
+class ReportDetails:
+    """The data for a report's charts and tables."""
+
+    rows: list[TableRow] = field(default_factory=list)
+    distributions: dict[tuple[str, str], Distribution] = field(default_factory=dict)
+    """By a row's name and its first consumer."""
+    depth: list[LayerError] = field(default_factory=list)
+    ranking: Sensitivity | None = None
+    curve: list[CurvePoint] = field(default_factory=list)
+    """With more and more of the ranked layers in float."""

@@ -1,0 +1,47 @@
+"""What a check reports."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from onnxq.graph.ir import Node
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One breach of a target's rules, with its fix."""
+
+    severity: str
+    """"error" where the target refuses the model or computes it wrongly, "warning" where it only runs slowly."""
+    rule: str
+    node: str | None
+    message: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """What `check` found in a model."""
+
+    target: str
+    findings: list[Finding]
+    int8_layers: int
+    weighted_layers: int
+    built: bool | None = None
+    """Whether TensorRT-RTX built it, where that was tried."""
+
+    @property
+    def passed(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"passed": self.passed}
+
+
+def error(rule: str, node: Node | None, message: str, fix: str) -> Finding:
+    """A finding that makes the check fail."""
+    return Finding("error", rule, None if node is None else node.name, message, fix)
+
+
+def warning(rule: str, node: Node | None, message: str, fix: str) -> Finding:
+    """A finding that only costs speed."""
+    return Finding("warning", rule, None if node is None else node.name, message, fix)

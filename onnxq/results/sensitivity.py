@@ -1,0 +1,44 @@
+"""The layers, ranked by the harm that quantizing each does."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from onnxq.files import finite_document
+from onnxq.results.comparison import Comparison
+
+
+@dataclass(frozen=True)
+class LayerSensitivity:
+    """The error that one layer causes when it alone is quantized."""
+
+    name: str
+    op: str
+    members: list[str]
+    """All the layers that share its quantizer, and so were quantized with it."""
+    sqnr_db: float
+    """At the model's outputs, as are `agreement`, `accuracy` and `metric`."""
+    agreement: float | None
+    accuracy: float | None
+    metric: float | None
+    own_sqnr_db: float | None
+    weight_sqnr_db: float | None
+    activation_sqnr_db: float | None
+    clipped_percent: float | None
+    multiply_add_percent: float
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """A model's layers, ranked by their harm."""
+
+    layers: list[LayerSensitivity]
+    """Most harmful first."""
+    rank_by: str
+    samples: int
+    judged_on: str | None
+    together: Comparison
+    """With every one of them in INT8."""
+    int8_share: float
+
+    def to_json(self) -> dict[str, Any]:
+        return finite_document(asdict(self))

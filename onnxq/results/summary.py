@@ -1,0 +1,125 @@
+"""What a quantization did, as plain data."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onnxq.files import finite_document
+from onnxq.formats.metadata import ShapeRanges
+from onnxq.results.comparison import Comparison
+from onnxq.results.findings import Finding
+
+REVERTED = "left in float to meet a budget"
+FAR_DB = 15.0
+"""Below this, the error is a sixth of the signal or more, and tasks commonly suffer."""
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    """One layer, and why it stays float if it does."""
+
+    name: str
+    op: str
+    weighted: bool
+    int8: bool
+    float_reason: str | None
+    multiply_adds: float | None = None
+    """In one run, where the model was run."""
+
+
+@dataclass(frozen=True)
+class QuantizerSummary:
+    """One activation's pair, and how its range will be chosen."""
+
+    tensor: str
+    consumers: list[str]
+    shares_scale_with: list[str]
+    method: str
+    bits: int
+    amax: float | None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A technique, tried on top of those kept before it."""
+
+    technique: str
+    sqnr_db: float
+    kept: bool
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How well a layer's weight still fits its frozen scales."""
+
+    layer: str
+    clipped_percent: float
+    unused_percent: float
+
+    @property
+    def matters(self) -> bool:
+        """Whether it is worth a warning. Half the range unused is one bit lost."""
+        return self.clipped_percent > 0.1 or self.unused_percent > 50
+
+
+@dataclass(frozen=True)
+class PlanResult:
+    """What `quantize` would do, as `plan` returns it."""
+
+    target: str
+    layers: list[LayerSummary]
+    quantizers: list[QuantizerSummary]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `quantize` did, and how close the result is to FP32."""
+
+    target: str
+    opset: int
+    layers: list[LayerSummary]
+    calibration_samples: int
+    left_over_samples: int
+    """Those at the end of the data that do not fill the model's fixed batch."""
+    judged_on: str | None
+    comparison: Comparison | None
+    dynamic_shapes: ShapeRanges
+    findings: list[Finding] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+    rewrites: dict[str, int] = field(default_factory=dict)
+    drifts: list[Drift] = field(default_factory=list)
+    missing_shards: list[str] = field(default_factory=list)
+
+    @property
+    def int8_share(self) -> float | None:
+        """The percentage of multiply-adds that are INT8."""
+        return int8_share(self.layers)
+
+    @property
+    def is_far(self) -> bool:
+        return self.comparison is not None and not self.comparison.sqnr_db >= FAR_DB
+
+    def to_json(self) -> dict[str, Any]:
+        return finite_document(asdict(self) | {"int8_share": self.int8_share, "far_from_fp32": self.is_far})
+
+
+def int8_share(layers: list[LayerSummary]) -> float | None:
+    """The percentage of these layers' multiply-adds that are INT8, where they were counted."""
+    total = sum(layer.multiply_adds or 0 for layer in layers)
+    return 100 * sum(layer.multiply_adds or 0 for layer in layers if layer.int8) / total if total else None
+
+
+@dataclass(frozen=True)
+class SavedFiles:
+    """What saving a quantized model wrote."""
+
+    model: Path
+    others: list[Path]
+    size: int
+    """In bytes, with any sidecar, as is `source_size`."""
+    source_size: int
+    usage: list[str]
+    """How to deploy the model on its target."""

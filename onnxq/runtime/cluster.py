@@ -1,0 +1,112 @@
+"""Spreading work over Dask distributed. A task has no side effects, so one that is run again counts once."""
+
+import importlib.util
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from onnxq.data.samples import DataProfile, Samples, Selection
+from onnxq.errors import Error, one_line
+from onnxq.progress import bar
+from onnxq.runtime.executor import Executor, Job, Merged
+from onnxq.runtime.session import Runtime
+
+_TASKS_PER_WORKER = 2  # each starts a session, and a lost worker loses one
+_CORES_PER_LOCAL_WORKER = 4
+_LOCAL = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL, "memory_limit": 0}
+_CONNECT_SECONDS, _WORKER_SECONDS = 10, 60
+
+
+@dataclass(frozen=True, kw_only=True)
+class DaskExecutor(Executor):
+    """An executor whose tasks run on the workers of a Dask cluster."""
+
+    client: Any
+    worker_threads: int
+
+    @property
+    def task_count(self) -> int:
+        return _TASKS_PER_WORKER * max(len(self.client.nthreads()), 1)
+
+    def run_pass(self, job: Job[Merged], samples: Samples, selection: Selection) -> Merged:
+        """The merged results of tasks that each read their own share of the samples."""
+        source = samples.data.source
+        if not isinstance(source, str | os.PathLike):
+            raise Error(
+                f"data: got {type(source).__name__}, expected a path, since a cluster's workers read the samples "
+                "themselves. Save them, or give a script that yields them"
+            )
+        reopen = samples.opener(replace(samples.data, source=str(Path(source).absolute())))
+        count = self.task_count
+        results = self.map(_run_share, (job, reopen), [selection.split(index, count) for index in range(count)])
+        total, samples.profile = next(results)
+        for result, profile in results:
+            total.merge(result)
+            samples.profile.merge(profile)
+        return total
+
+    def map(self, task: Callable[[Any, Any, Runtime], Any], shared: Any, shares: Sequence[Any]) -> Iterator[Any]:
+        """The task's result for each share, in order, so that sums repeat exactly. `shared` is sent once."""
+        from distributed import CancelledError, KilledWorker
+
+        try:
+            parcel = _Parcel((shared, replace(self.runtime, threads=self.worker_threads)))
+            (sent,) = self.client.scatter([parcel], broadcast=True, hash=False)
+            futures = [self.client.submit(_opened, task, sent, _Parcel(share), pure=False) for share in shares]
+            for _ in bar("on the cluster", "tasks", range(len(futures))):
+                yield futures.pop(0).result()
+        except (KilledWorker, CancelledError, OSError) as cause:
+            raise Error(
+                f"the cluster could not finish: {one_line(cause)}. Check its workers' memory and logs"
+            ) from cause
+
+
+class _Parcel:
+    """Keeps Dask from looking inside tuples and dataclasses for tasks of its own."""
+
+    def __init__(self, content: Any) -> None:
+        self.content = content
+
+
+def _opened(task: Callable[[Any, Any, Runtime], Any], shared: _Parcel, share: _Parcel) -> Any:
+    return task(shared.content[0], share.content, shared.content[1])
+
+
+def _run_share(
+    shared: tuple[Job[Merged], Callable[[], Samples]], share: Selection, runtime: Runtime
+) -> tuple[Merged, DataProfile]:
+    job, reopen = shared
+    samples = reopen()
+    return Executor(runtime).run_pass(job, samples, share), samples.profile
+
+
+@contextmanager
+def open_executor(runtime: Runtime, address: str | None) -> Iterator[Executor]:
+    """The executor for a scheduler's address, or the local one. `local` starts workers that listen on loopback."""
+    if address is None:
+        yield Executor(runtime)
+        return
+    if importlib.util.find_spec("distributed") is None:
+        raise Error("--scheduler needs Dask distributed, which is not installed. Install onnxq with its extra `dask`")
+    from distributed import Client, LocalCluster
+
+    with ExitStack() as stack:
+        threads, target = 0, address
+        if address == "local":
+            cores = os.cpu_count() or 1
+            workers = max(cores // _CORES_PER_LOCAL_WORKER, 2)
+            threads = max(cores // workers, 1)
+            target = stack.enter_context(LocalCluster(n_workers=workers, threads_per_worker=1, **_LOCAL))
+        try:
+            client = stack.enter_context(Client(target, timeout=_CONNECT_SECONDS, set_as_default=False))
+            client.wait_for_workers(1, timeout=_WORKER_SECONDS)
+        except (OSError, ValueError) as cause:
+            raise Error(
+                f"scheduler: got {address!r}, expected `local` or the address of a Dask scheduler with workers: "
+                f"{one_line(cause)}"
+            ) from cause
+        yield DaskExecutor(runtime, client=client, worker_threads=threads)

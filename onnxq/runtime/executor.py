@@ -1,0 +1,51 @@
+"""Running jobs in this process. `cluster` has the form that runs them on Dask's workers."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self, TypeVar
+
+from onnxq.data.batch import Batch
+from onnxq.data.samples import Samples, Selection
+from onnxq.runtime.session import Runtime
+
+
+class Mergeable(Protocol):
+    """A result that can take in another one, of other samples."""
+
+    def merge(self, other: Self) -> None: ...
+
+
+Merged = TypeVar("Merged", bound=Mergeable)
+Job = Callable[[Iterable[Batch], Runtime], Merged]
+
+
+@dataclass(frozen=True)
+class Executor:
+    """Where the long jobs run: passes over the samples, and the ranking of layers."""
+
+    runtime: Runtime = field(default_factory=Runtime)
+
+    @property
+    def task_count(self) -> int:
+        """How many shares to divide work into."""
+        return 1
+
+    def run_pass(self, job: Job[Merged], samples: Samples, selection: Selection) -> Merged:
+        """The result of a job over the selected samples."""
+        return job(samples.batched(samples.selected(selection)), self.runtime)
+
+    def map(self, task: Callable[[Any, Any, Runtime], Any], shared: Any, shares: Sequence[Any]) -> Iterator[Any]:
+        """The task's result for each share, in order."""
+        return (task(shared, share, self.runtime) for share in shares)
+
+
+@dataclass(frozen=True)
+class CalibrationData:
+    """The samples that calibrate, and the executor that runs passes over them."""
+
+    samples: Samples
+    selection: Selection
+    executor: Executor
+
+    def run_pass(self, job: Job[Merged]) -> Merged:
+        return self.executor.run_pass(job, self.samples, self.selection)

@@ -1,0 +1,1 @@
+"""Whatever tries candidates and keeps one: refinement, budgets and sensitivity."""

@@ -1,0 +1,155 @@
+"""Leaving in float the least compute that meets a budget."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cache
+
+from onnxq.errors import BudgetNotMet
+from onnxq.evaluation.criteria import Gates
+from onnxq.evaluation.evaluator import Evaluator
+from onnxq.graph.ir import Model
+from onnxq.passes.plan.selection import without_flags
+from onnxq.progress import bar
+from onnxq.recipe import Override, Recipe
+from onnxq.results.comparison import Comparison
+from onnxq.results.sensitivity import Sensitivity
+from onnxq.results.summary import REVERTED
+from onnxq.search.candidate import Candidate
+
+Opener = Callable[[], Evaluator | None]
+Finisher = Callable[[Candidate], Model]
+_LONGEST_SCAN = 64
+
+
+def meet_budget(
+    candidate: Candidate, ranking: Sensitivity, gates: Gates, finish: Finisher, first: Evaluator, second: Opener
+) -> Candidate:
+    """The candidate with the least compute in float that passes the gates on `first`, and then on `second`."""
+    search = _Search(candidate, ranking, gates, finish, first)
+    with search.progress:
+        reverted = search.least_compute()
+        # The user's metric may expect the same runs each time, so only the other limits get a second opinion.
+        if replace(gates, min_metric=None) and (confirming := second()):
+            reverted = search.confirmed(reverted, confirming)
+    return search.variant(reverted)
+
+
+def rebuilding_recipe(prepared: Model, candidate: Candidate, set_aside: bool) -> Recipe:
+    """The recipe that gives the same file from the same data, with no search."""
+    recipe = candidate.recipe
+    known = {one.nodes for one in recipe.overrides if one.after_calibration}
+    names = [x.name for x in candidate.plan.layers if x.float_reason == REVERTED and x.name not in known]
+    if names and recipe.include:
+        recipe = without_flags(prepared, recipe)
+    overrides = [*recipe.overrides, *(Override(nodes=name, quantize=False, after_calibration=True) for name in names)]
+    return replace(recipe, overrides=overrides, set_aside=set_aside)
+
+
+class _Search:
+    """A search over sets of layer groups to leave in float.
+
+    Every candidate is the finished file, FP16 remainder and all, so what is measured is what is written.
+    """
+
+    def __init__(
+        self, candidate: Candidate, ranking: Sensitivity, gates: Gates, finish: Finisher, evaluator: Evaluator
+    ) -> None:
+        self._candidate, self._gates, self._finish, self._evaluator = candidate, gates, finish, evaluator
+        self._groups = groups = ranking.layers
+        self._results: dict[frozenset[int], Comparison] = {}
+        self._ranked = list(range(len(groups)))
+        # Noise adds up, so the layers with the most of it for their size go first.
+        noise = [10 ** (-max(group.sqnr_db, -100) / 10) for group in groups]
+        self._by_harm_for_size = sorted(self._ranked, key=lambda index: -noise[index] / max(self._cost([index]), 1e-9))
+        self.progress = bar("meeting the budget", "tries")
+
+    def variant(self, reverted: Iterable[int]) -> Candidate:
+        return self._candidate.keeping_float({name: REVERTED for i in reverted for name in self._groups[i].members})
+
+    def least_compute(self) -> frozenset[int]:
+        shortest = filter(None, map(self._shortest, (self._by_harm_for_size, self._ranked)))
+        found = [self._pruned(chosen, self._meets) for chosen in shortest]
+        if not found:
+            raise self._refusal()
+        best = min(found, key=self._cost)
+        return self._pruned(plain, self._meets) if (plain := self._by_rank(self._cost(best))) else best
+
+    def confirmed(self, reverted: frozenset[int], evaluator: Evaluator) -> frozenset[int]:
+        """The choice with enough layers added to meet the budget on `evaluator`'s samples too.
+
+        It never takes more compute than plain ranked order does.
+        """
+
+        @cache
+        def holds(choice: frozenset[int]) -> bool:
+            if not self._meets(choice):
+                return False
+            self.progress.update()
+            errors = evaluator.accumulate(evaluator.outputs_of(self._finish(self.variant(choice))), by_run=True)
+            least = self._gates.min_sqnr
+            # Pruning stops just at the limit, so with no margin the choice would fit these samples' luck instead.
+            return not self._gates.failures(errors.result()) and (least is None or errors.assured_sqnr_db() >= least)
+
+        if holds(reverted):
+            return reverted
+        limit, choices = self._cost(self._by_rank(math.inf) or self._shortest(self._ranked) or ()), [reverted]
+        for index in self._by_harm_for_size:
+            more = choices[-1] | {index}
+            if index not in reverted and self._cost(more) <= limit and len(more) < len(self._groups):
+                choices.append(more)
+        enough = bisect_left(choices, True, key=holds)
+        if enough < len(choices):
+            return self._pruned(choices[enough], holds)
+        return next(filter(self._meets, reversed(choices)))
+
+    def _by_rank(self, under: float) -> frozenset[int] | None:
+        """The shortest prefix of the ranking that is enough and costs under `under`.
+
+        More layers in float do not always measure better, so bisection could miss it.
+        """
+        for length in range(1, min(len(self._groups), _LONGEST_SCAN)):
+            if self._cost(self._ranked[:length]) >= under:
+                break
+            if self._meets(self._ranked[:length]):
+                return frozenset(self._ranked[:length])
+        return None
+
+    def _shortest(self, order: list[int]) -> frozenset[int] | None:
+        """The first of `order` that are enough, by doubling and then bisection. One unit at least stays INT8."""
+        failing, length, longest = 0, 1, len(order) - 1
+        while failing < longest and not self._meets(order[:length]):
+            failing, length = length, min(2 * length, longest)
+        if failing >= longest:
+            return None
+        while length - failing > 1:
+            middle = (failing + length) // 2
+            failing, length = (failing, middle) if self._meets(order[:middle]) else (middle, length)
+        return frozenset(order[:length])
+
+    def _pruned(self, reverted: frozenset[int], meets: Callable[[frozenset[int]], bool]) -> frozenset[int]:
+        """Take back, largest first, whatever turns out not to be needed."""
+        for index in sorted(reverted, key=lambda index: (-self._cost([index]), -index)):
+            if meets(reverted - {index}):
+                reverted -= {index}
+        return reverted
+
+    def _cost(self, reverted: Iterable[int]) -> float:
+        return sum(self._groups[index].multiply_add_percent for index in sorted(reverted))
+
+    def _meets(self, reverted: Iterable[int]) -> bool:
+        key = frozenset(reverted)
+        if key not in self._results:
+            self._results[key] = self._evaluator.score(self._finish(self.variant(key)))
+            self.progress.update()
+        return not self._gates.failures(self._results[key])
+
+    def _refusal(self) -> BudgetNotMet:
+        self._meets(())
+        key, best = max(self._results.items(), key=lambda item: item[1].sqnr_db)
+        kept = sum(len(group.members) for index, group in enumerate(self._groups) if index not in key)
+        return BudgetNotMet(
+            f"the budget cannot be met with any layer in INT8. At best, with {kept} layer(s) in INT8, "
+            f"{'; '.join(self._gates.failures(best))}. No model was written: loosen the budget"
+        )

@@ -1,0 +1,70 @@
+"""A float model with its plan, and then with its scales: what searches vary and emit."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+from onnxq.formats.metadata import ChannelTransform
+from onnxq.formats.table import Rewrite, TableRow
+from onnxq.graph.ir import Model
+from onnxq.numerics.histogram import Statistics
+from onnxq.passes.collect import unusable_tensors
+from onnxq.passes.emit import emit
+from onnxq.passes.plan import Plan, make_plan, require_int8
+from onnxq.passes.refine.bias import allow_for_centring
+from onnxq.passes.solve import FrozenScales, Solution, solve
+from onnxq.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    """What is settled before any sample is read."""
+
+    model: Model
+    """The prepared model, after `rewrites`."""
+    recipe: Recipe
+    plan: Plan
+    frozen: FrozenScales = field(default_factory=FrozenScales)
+    rewrites: Sequence[Rewrite] = ()
+    transforms: Mapping[str, ChannelTransform] = field(default_factory=dict)
+    """What the rewrites did to each tensor."""
+
+    @property
+    def uncalibrated(self) -> list[str]:
+        """The activations whose scales depend on data."""
+        groups = [group for group in self.plan.groups if self.frozen.activations.keys().isdisjoint(group.tensors)]
+        return [name for group in groups if group.needs_statistics for name in group.tensors]
+
+    def without_unusable(self, statistics: Statistics) -> Self:
+        """Without the quantizers that the data gave no range for."""
+        reasons = unusable_tensors(statistics)
+        unusable = {name: reasons[name] for name in self.uncalibrated if name in reasons}
+        if not unusable:
+            return self
+        plan = make_plan(self.model, self.recipe, self.plan.float_reasons, unusable, within=self.plan)
+        return replace(self, plan=require_int8(plan, self.model.label))
+
+    def keeping_float(self, reasons: Mapping[str, str]) -> Self:
+        """With more layers left in float, each for its reason. No scale changes."""
+        if not reasons:
+            return self
+        kept = {**reasons, **self.plan.float_reasons}
+        return replace(self, plan=make_plan(self.model, self.recipe, kept, within=self.plan))
+
+    def solved(self, statistics: Statistics, **options: Any) -> "Candidate":
+        """With the scales that `solve` finds. `options` go to it."""
+        solution = solve(self.model, self.plan, statistics.histograms, self.recipe, self.frozen, **options)
+        solution = allow_for_centring(self.model, solution, self.rewrites)
+        planned = (getattr(self, one.name) for one in fields(PlannedModel))
+        return Candidate(*planned, statistics=statistics, solution=solution)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate(PlannedModel):
+    """A planned model with all its scales, which can be emitted and scored."""
+
+    statistics: Statistics
+    solution: Solution
+
+    def emit(self) -> tuple[Model, list[TableRow]]:
+        return emit(self.model, self.plan, self.solution, self.recipe)

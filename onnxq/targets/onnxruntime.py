@@ -1,0 +1,139 @@
+"""The rules of onnxruntime's CPU provider: uint8 activations, int32 biases, and pairs on both sides of a kernel."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from onnxq.formats.metadata import ShapeRanges
+from onnxq.graph.ir import Constant, Model, Node, Tensor
+from onnxq.graph.layers import AVERAGE_POOLS, COMMUTING_OPS, Layer
+from onnxq.graph.quantizers import dequantizer_of, unquantized
+from onnxq.numerics.arrays import Array, along
+from onnxq.numerics.integer_format import PACKED_BITS, IntegerFormat
+from onnxq.numerics.number_format import NumberFormat
+from onnxq.numerics.scale import OperandSpec
+from onnxq.results.findings import Finding, error, warning
+from onnxq.targets.base import Allowed, Sites, Target, unquantized_operands
+
+_FUSED_ACTIVATIONS = ("Relu", "Clip")
+_INTEGER_KERNELS = ("Add", "Mul", "Concat", "MaxPool", "Resize", "Sigmoid", "LeakyRelu", *AVERAGE_POOLS)
+# Without VNNI, u8 x s8 kernels add two products in 16 bits: 2 * 255 * 64 is under 32,767.
+_LARGEST_ACTIVATION, _LARGEST_WEIGHT = 255, 64
+_INT16 = np.iinfo(np.int16)
+
+
+class OnnxRuntime(Target):
+    """onnxruntime's CPU provider, which fuses Q/DQ pairs into its integer kernels."""
+
+    name, opsets, least_written_opset = "onnxruntime", range(10, 25), 13
+    remainders, weight_forms = ("fp32",), ("int8",)
+    quantizes_bias = quantizes_outputs = True
+    scale_preserving_ops = (*COMMUTING_OPS, "Resize")
+
+    def activation_spec(self, bits: int, asymmetric: bool) -> OperandSpec:
+        return OperandSpec(IntegerFormat("uint8", 0, 2**bits - 1, bits, asymmetric))
+
+    def weight_format(self, bits: int) -> NumberFormat:
+        high = min(2 ** (bits - 1) - 1, _LARGEST_WEIGHT)
+        return replace(super().weight_format(bits), low=-high, high=high)
+
+    def weight_axis(self, layer: Layer, rank: int) -> int | None:
+        """The output axis, but for a stack of matrices: the fused MatMul takes one scale for those."""
+        return layer.output_axis(rank) if layer.node.op == "Conv" or rank <= 2 else None
+
+    def weight_spec(self, layer: Layer, bits: int, asymmetric: bool, per_tensor: bool) -> OperandSpec:
+        spec = super().weight_spec(layer, bits, asymmetric, per_tensor)
+        # Its integer Conv, which int8 weights fuse into, takes one zero point for all filters.
+        if not asymmetric or (bits > PACKED_BITS and layer.node.op == "Conv" and not per_tensor):
+            return spec
+        low = -min(spec.format.high + 1, _LARGEST_WEIGHT)
+        return replace(spec, format=replace(spec.format, low=low, asymmetric=True))
+
+    def why_slow(self, layer: Layer) -> str | None:
+        has_kernel = layer.node.op != "ConvTranspose" and layer.weight_index == 1
+        return None if has_kernel else "onnxruntime has no fast integer kernel for it"
+
+    def quantized_output(self, layer: Layer) -> Tensor | None:
+        return _fused_output(layer.node) if layer.node.op == "Conv" else None
+
+    def sites(self, nodes: Sequence[Node], layers: Sequence[Layer], allowed: Allowed) -> Sites:
+        """Pairs round each integer kernel, which needs every input and its output quantized."""
+        sites: Sites = {(layer.node, index): None for layer in layers for index in unquantized_operands(layer)}
+        int8 = {layer.node for layer in layers}
+        on_the_way: set[Node] = set()
+        for node in reversed(nodes):
+            passes_on = node.kind in (*_INTEGER_KERNELS, *_FUSED_ACTIVATIONS, *COMMUTING_OPS)
+            if node in int8 or (passes_on and any(reader in on_the_way for reader in node.outputs[0].readers)):
+                on_the_way.add(node)
+        for node in nodes:
+            operands = range(1 if node.kind == "Resize" else len(node.inputs))
+            inputs_quantized = all((node, index) in sites for index in operands)
+            is_kernel = node.kind in _INTEGER_KERNELS and node in on_the_way and inputs_quantized
+            if is_kernel or (node in int8 and node.op == "Conv"):
+                result = _fused_output(node)
+                reads = [(reader, i) for reader in result.readers for i, x in enumerate(reader.inputs) if x is result]
+                reads = [(reader, i) for reader, i in reads if reader.kind != "QuantizeLinear"]
+                sites.update((site, None) for site in reads if allowed(*site))
+        return sites
+
+    def weight_axis_findings(self, layer: Layer, axis: int, rank: int) -> Iterator[Finding]:
+        if layer.node.op != "ConvTranspose":  # which never fuses, so any axis works
+            yield from super().weight_axis_findings(layer, axis, rank)
+
+    def fusion_findings(self, model: Model) -> Iterator[Finding]:
+        for node in model.nodes():
+            if node.kind not in ("Conv", "Gemm", "MatMul"):
+                continue
+            data, weight = (dequantizer_of(tensor) for tensor in node.inputs[:2])
+            if (data is None) != (weight is None):
+                yield warning("one-operand", node, "one operand is not quantized, so it runs in float", "Quantize both")
+            if data is None or weight is None:
+                continue
+            if (zero_point := data.constant(2)) is not None and zero_point.dtype == np.int8:
+                yield warning("type", node, "its activation is int8, which has slower kernels on x86", "Use uint8")
+            if node.op == "Conv" and any(x.op != "QuantizeLinear" for x in _fused_output(node).readers or [node]):
+                yield warning("output", node, "its output is not quantized, so it runs in float", "Put a pair on it")
+            if (bias := node.input(2)) is not None and dequantizer_of(bias) is None:
+                yield warning("bias", node, "its bias is float, which may keep it from fusing", "Store it as int32")
+            if (levels := _signed_levels(weight)) is not None and _can_saturate(node, levels):
+                message = "without VNNI, two of its u8 x s8 products can overflow the 16 bits that they are added in"
+                yield error("saturation", node, message, "Keep its weight within -64 to 64")
+
+    def usage(self, path: Path, opset: int, shapes: ShapeRanges) -> list[str]:
+        return ["Run it with onnxruntime's CPU provider."]
+
+
+TARGET = OnnxRuntime()
+
+
+def _fused_output(node: Node) -> Tensor:
+    """A node's output after the ReLU that an integer kernel applies by saturating."""
+    reader = node.outputs[0].only_reader
+    return reader.outputs[0] if reader is not None and reader.kind in _FUSED_ACTIVATIONS else node.outputs[0]
+
+
+def _signed_levels(dequantizer: Node) -> Array | None:
+    stored, scale, zero_point = unquantized(dequantizer), dequantizer.constant(1), dequantizer.constant(2)
+    if not isinstance(stored, Constant) or scale is None or scale.ndim > 1:
+        return None
+    if stored.values.dtype == np.int8:
+        return stored.values
+    if zero_point is None or zero_point.dtype != np.int8:
+        return None
+    axis, rank = dequantizer.attrs.get("axis", 1) if scale.size > 1 else None, stored.values.ndim
+    if axis is not None and stored.dim(axis) != scale.size:
+        return None
+    with np.errstate(all="ignore"):
+        return np.clip(np.rint(stored.values / along(scale, axis, rank)) + along(zero_point, axis, rank), -128, 127)
+
+
+def _can_saturate(node: Node, levels: Array) -> bool:
+    """Whether a filter's worst two weights overflow 16 bits. Which two meet depends on the kernel's layout."""
+    if not levels.size or 2 * max(int(levels.max()), -int(levels.min())) * _LARGEST_ACTIVATION <= _INT16.max:
+        return False
+    axis = Layer(node, 1).output_axis(levels.ndim)
+    filters = levels.reshape(1, -1) if axis is None else np.moveaxis(levels, axis, 0).reshape(levels.shape[axis], -1)
+    ordered = np.sort(filters, axis=1).astype(np.int32) * _LARGEST_ACTIVATION
+    return bool(ordered[:, -2:].sum(1).max() > _INT16.max or ordered[:, :2].sum(1).min() < _INT16.min)

@@ -1,0 +1,302 @@
+"""The rules of TensorRT 10, 11 and RTX: symmetric INT8 on the inputs of layers, and an FP16 remainder."""
+
+import math
+import shlex
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from onnx import helper
+
+from onnxq.errors import Error
+from onnxq.formats.metadata import ShapeRanges
+from onnxq.graph.attention import attention_of
+from onnxq.graph.ir import Constant, Model, Node, Tensor
+from onnxq.graph.layers import (
+    AVERAGE_POOLS,
+    COMMUTING_OPS,
+    CONVOLUTIONS,
+    INTEGER_OPS,
+    LAYER_OPS,
+    QUANTIZER_OPS,
+    RESHAPES,
+    Layer,
+    inner_axis,
+)
+from onnxq.graph.linear import channel_counts
+from onnxq.graph.quantizers import dequantizer_of, quantizer_input, unquantized
+from onnxq.graph.shapes import shapes_conflict
+from onnxq.numerics.arrays import Array
+from onnxq.numerics.integer_format import INT8, PACKED_BITS
+from onnxq.numerics.scale import OperandSpec
+from onnxq.results.findings import Finding, error, warning
+from onnxq.targets.base import Allowed, Sites, Target, unquantized_operands
+
+_NARROWEST = 16
+_DEPTHWISE_MULTIPLE = 8
+_LONGEST_ATTENTION = 512
+_FUSED_AFTER_CONVOLUTION = ("BatchNormalization", "Relu", "Sigmoid")
+_FLOAT_ONLY = ("LayerNormalization", "Gelu", "Softmax", "Erf")
+
+
+class TensorRT(Target):
+    """TensorRT with explicit quantization and a strongly typed network."""
+
+    name, opsets, least_written_opset = "tensorrt", range(13, 25), 19
+    remainders: tuple[str, ...] = ("fp16", "fp32")
+    weight_forms: tuple[str, ...] = ("int8", "pair")
+    is_tensorrt = symmetric_int8_only = True
+    trtexec_flags: tuple[str, ...] = ("--stronglyTyped",)
+
+    def require_formats(self, asymmetric: bool, weight_bits: int, activation_bits: int) -> None:
+        for asked, refused in (
+            ("asymmetric: TensorRT takes no zero point but 0", asymmetric),
+            (f"activation_bits: TensorRT has no {activation_bits}-bit activations", activation_bits != 8),
+            ("weight_bits: TensorRT has no kernel for int4 weights with INT8 activations", weight_bits <= PACKED_BITS),
+        ):
+            if refused:
+                raise Error(f"{asked}. Use --target onnxruntime, which runs that")
+
+    def activation_spec(self, bits: int, asymmetric: bool) -> OperandSpec:
+        return OperandSpec(INT8)
+
+    def why_slow(self, layer: Layer) -> str | None:
+        if _reads_padded_outer_tensor(layer):
+            return "TensorRT-RTX fails on a Q in a branch after a mirroring Pad and a reshape"
+        if layer.node.op in CONVOLUTIONS:
+            return _slow_convolution(layer)
+        if (attention := attention_of(layer.node)) is not None:
+            if attention.masked_at_run_time:
+                return "attention whose mask arrives at run time"
+            is_short = attention.length is not None and attention.length <= _LONGEST_ATTENTION
+            return None if is_short else f"attention whose sequence may be over {_LONGEST_ATTENTION}"
+        return _slow_product(layer)
+
+    def entry_site(self, layer: Layer, index: int) -> tuple[Node, int]:
+        """The layer's input, or that of a Pad before it: a pair between Pad and Conv keeps them from fusing."""
+        tensor = layer.node.inputs[index]
+        pad = tensor.producer
+        if layer.node.op == "Conv" and pad is not None and pad.kind == "Pad" and tensor.only_reader is layer.node:
+            value = pad.constant(2)
+            if not isinstance(pad.inputs[0], Constant) and (
+                pad.input(2) is None or (value is not None and not value.any())
+            ):
+                return pad, 0
+        return layer.node, index
+
+    def sites(self, nodes: Sequence[Node], layers: Sequence[Layer], allowed: Allowed) -> Sites:
+        sites: Sites = {self.entry_site(x, index): None for x in layers for index in unquantized_operands(x)}
+        # What training has quantized keeps the placement that it was trained with.
+        convolutions = {x.node for x in layers if x.node.op in CONVOLUTIONS and unquantized_operands(x)}
+        depths = _depths(nodes)
+        for node in reversed(nodes):
+            wanted: Sequence[int] = ()
+            if node.kind == "Add":
+                wanted = _skip_input(node, convolutions, depths)
+            elif node.kind in (*AVERAGE_POOLS, "Concat") and _read_only_quantized(node.outputs[0], sites):
+                wanted = range(len(node.inputs))
+            sites.update(((node, index), None) for index in wanted if allowed(node, index))
+        return sites
+
+    def refuses(self, node: Node) -> Finding | None:
+        is_contributed = node.domain == "com.microsoft" and (node.op.startswith("Q") or node.op in QUANTIZER_OPS)
+        if node.kind in INTEGER_OPS or (is_contributed and node.op != "QuickGelu"):
+            fix = "Quantize the FP32 model into standard Q/DQ nodes, or use the target onnxruntime"
+            return error("refused-op", node, f"TensorRT does not take {node.kind}", fix)
+        return None
+
+    def quantizer_findings(self, node: Node, scale: Array) -> Iterator[Finding]:
+        values = quantizer_input(node)
+        if node.attrs.get("block_size") or scale.ndim > 1:
+            yield error("scale", node, "it has a scale for each block", "Use one for each output channel")
+        elif scale.size > 1 and isinstance(values, Constant) and "axis" not in node.attrs:
+            yield error("weight-axis", node, "it has a scale per channel, and no axis", "Write the axis attribute")
+        elif scale.ndim and scale.size <= 1:
+            one_channel = isinstance(values, Constant) and "axis" in node.attrs and values.dim(node.attrs["axis"]) == 1
+            if not one_channel:
+                yield error("scale", node, "its one scale has shape [1], expected rank 0", "Make it a scalar")
+        yield from _type_findings(node, self.weight_forms)
+
+    def weight_axis_findings(self, layer: Layer, axis: int, rank: int) -> Iterator[Finding]:
+        if layer.node.op == "ConvTranspose" and self.weight_axis(layer, rank) is None:
+            message = "this ConvTranspose has a weight scale per channel"
+            yield error("weight-axis", layer.node, message, "Use one in all")
+        else:
+            yield from super().weight_axis_findings(layer, axis, rank)
+
+    def fusion_findings(self, model: Model) -> Iterator[Finding]:
+        for node in model.nodes():
+            if node.kind in LAYER_OPS:
+                yield from _layer_findings(node)
+            elif node.kind == "QuantizeLinear":
+                yield from _pair_findings(node)
+            elif node.kind == "Add":
+                yield from _residual_findings(node)
+            elif node.kind == "Concat" and _is_quantized_next(node.outputs[0]):
+                if _differ(source for tensor in node.inputs if (source := dequantizer_of(tensor))):
+                    yield warning("concat", node, "its inputs have different scales", "Give them all one")
+            elif node.kind in AVERAGE_POOLS and _only_output_is_quantized(node):
+                yield warning("pooling", node, "only its output is quantized", "Put a pair on its input too")
+
+    def usage(self, path: Path, opset: int, shapes: ShapeRanges) -> list[str]:
+        words = ["trtexec", f"--onnx={path}", f"--saveEngine={path.with_suffix('.engine')}", *self.trtexec_flags]
+        for option, end in (("min", 0), ("opt", 1), ("max", 1)) if shapes else ():
+            named = (f"{repr(x) if ':' in x else x}:{'x'.join(map(str, ends[end]))}" for x, ends in shapes.items())
+            words.append(f"--{option}Shapes={','.join(named)}")
+        oldest = "8.6" if opset <= 17 else "10.0" if opset <= 20 else "11.1"
+        return [f"Build it with TensorRT {oldest} or later (opset {opset}):", shlex.join(words)]
+
+
+TARGET = TensorRT()
+
+
+def _reads_padded_outer_tensor(layer: Layer) -> bool:
+    graph, pad = layer.node.graph, layer.data.producer
+    while graph.owner is not None and pad is not None and pad.kind in (*RESHAPES, "Transpose"):
+        pad = pad.inputs[0].producer
+    if pad is None or pad is layer.data.producer or pad.kind != "Pad" or pad.graph is not graph:
+        return False
+    maker = pad.inputs[0].producer
+    return pad.attrs.get("mode", "constant") != "constant" and (maker is None or maker.graph is not graph)
+
+
+def _slow_convolution(layer: Layer) -> str | None:
+    inputs, outputs = channel_counts(layer)
+    if 1 < layer.groups == inputs:
+        is_aligned = inputs % _DEPTHWISE_MULTIPLE == 0
+        return None if is_aligned else f"depthwise, with channels no multiple of {_DEPTHWISE_MULTIPLE}"
+    return f"under {_NARROWEST} input and output channels" if max(inputs, outputs) < _NARROWEST else None
+
+
+def _slow_product(layer: Layer) -> str | None:
+    # The weight's outer axis is N wherever the weight stands, and the other operand holds the rows.
+    wide = 1 if layer.weight_index is None else layer.weight_index
+    matrix, rows = layer.node.inputs[wide], layer.node.inputs[1 - wide]
+    sizes = (layer.depth, 1 if matrix.rank == 1 else matrix.dim(layer.outer_axis(wide)))
+    if any(size is not None and size < _NARROWEST for size in sizes):
+        return f"K or N is under {_NARROWEST}"
+    if None in sizes:
+        return "a product of two activations whose sizes the graph does not fix"
+    if rows.rank:
+        inner = inner_axis(layer.node, 1 - wide) % rows.rank
+        others = [rows.dim(axis) or 0 for axis in range(rows.rank) if axis != inner]
+        if math.prod(others) == 1:
+            return "a matrix-vector product"
+    return None
+
+
+def _read_only_quantized(tensor: Tensor, sites: Collection[tuple[Node, int]]) -> bool:
+    pending = [tensor]
+    while pending:
+        tensor = pending.pop()
+        if tensor.is_output or not tensor.readers:
+            return False
+        for reader in tensor.readers:
+            if not all((reader, index) in sites for index, x in enumerate(reader.inputs) if x is tensor):
+                if reader.kind not in COMMUTING_OPS:
+                    return False
+                pending.append(reader.outputs[0])
+    return True
+
+
+def _skip_input(add: Node, convolutions: Collection[Node], depths: dict[Node, int]) -> Sequence[int]:
+    """The input of a residual Add that does not come from the convolution that the Add fuses with."""
+    first, second = add.inputs
+    if first is second or shapes_conflict(first.shape, second.shape):
+        return ()
+    fusing = {}
+    for index, tensor in enumerate(add.inputs):
+        node = tensor.producer
+        if node is not None and node.kind == "BatchNormalization" and node.inputs[0].only_reader is node:
+            node = node.inputs[0].producer
+        if node is not None and node in convolutions and tensor.only_reader is add and node.graph is add.graph:
+            fusing[index] = depths[node]
+    # Of two convolutions the deeper one is the main path, and the other projects the skip.
+    return [1 - max(fusing, key=lambda index: fusing[index])] if fusing else ()
+
+
+def _depths(nodes: Sequence[Node]) -> dict[Node, int]:
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        depths[node] = 1 + max((depths.get(x.inputs[0], 0) for x in node.inputs if x.inputs), default=0)
+    return depths
+
+
+def _type_findings(node: Node, weight_forms: Sequence[str]) -> Iterator[Finding]:
+    zero_point, stored = node.constant(2), node.constant(0) if node.op == "DequantizeLinear" else None
+    dtype = next((values.dtype for values in (zero_point, stored) if values is not None), None)
+    if dtype is None and node.attrs.get("output_dtype") and node.op == "QuantizeLinear":
+        dtype = helper.tensor_dtype_to_np_dtype(node.attrs["output_dtype"])
+    if dtype == np.int32:
+        yield error("bias", node, "it dequantizes an int32 bias", "Keep the bias in float; `onnxq quantize` mends this")
+        return
+    if node.input(2) is None:
+        yield error("zero-point", node, "it has no zero point", "Write an int8 0; `onnxq quantize` mends this")
+    if dtype not in (None, np.int8):
+        yield error("type", node, f"got {dtype}, expected int8", "Quantize to int8, or use the target onnxruntime")
+    if zero_point is not None and zero_point.astype(np.float32).any():
+        fix = "Quantize symmetrically, or use the target onnxruntime"
+        yield error("zero-point", node, "its zero point is not 0", fix)
+    if stored is not None and "int8" not in weight_forms:
+        yield error("weight-storage", node, "its weight is stored as integers", "Use float, Q, DQ: --weights pair")
+
+
+def _only_output_is_quantized(node: Node) -> bool:
+    readers = node.outputs[0].readers
+    is_read_by_pairs = bool(readers) and all(reader.kind == "QuantizeLinear" for reader in readers)
+    return is_read_by_pairs and not node.outputs[0].is_output and dequantizer_of(node.inputs[0]) is None
+
+
+def _layer_findings(node: Node) -> Iterator[Finding]:
+    sources = [dequantizer_of(tensor) for tensor in node.inputs[:2]]
+    if any(sources) and not all(sources):
+        plain = node.inputs[sources.index(None)]
+        yield warning("one-operand", node, f"{plain.name!r} is not quantized, so it runs in float", "Quantize both")
+    for tensor, source in zip(node.inputs, sources, strict=False):
+        maker = tensor.producer
+        if source and maker and maker.kind == "Transpose" and isinstance(unquantized(source), Constant):
+            fix = "Transpose the weight first; `onnxq quantize` mends this"
+            yield warning("weight-transpose", node, "a Transpose stands between its weight's DQ and it", fix)
+    if all(sources) and (attention := attention_of(node)) is not None and attention.masked_at_run_time:
+        yield warning("attention", node, "INT8 attention does not fuse with a mask given at run time", "Leave it float")
+
+
+def _pair_findings(node: Node) -> Iterator[Finding]:
+    tensor = node.inputs[0]
+    if isinstance(tensor, Constant):
+        return
+    twins = [reader for reader in tensor.readers if reader.kind == "QuantizeLinear"]
+    if node is twins[0] and _differ(twins):
+        yield warning("shared-scale", node, f"{tensor.name!r} is quantized with several scales", "Use one for all")
+    maker = tensor.producer
+    for reader in _readers_of_pair(node):
+        if maker and maker.kind in (*CONVOLUTIONS, "BatchNormalization") and reader.kind in _FUSED_AFTER_CONVOLUTION:
+            yield warning("inside-fusion", node, f"it parts {maker.op} from {reader.op}", "Remove this pair")
+        elif maker and maker.kind == "Pad" and reader.kind == "Conv":
+            yield warning("inside-fusion", node, "it parts Pad from Conv", "Move the pair before the Pad")
+        elif reader.kind in _FLOAT_ONLY:
+            yield warning("float-only", node, f"it feeds {reader.op}, which runs in float", "Remove this pair")
+
+
+def _residual_findings(add: Node) -> Iterator[Finding]:
+    sources = [tensor.producer for tensor in add.inputs]
+    if all(source is not None and source.kind == "DequantizeLinear" for source in sources):
+        makers = [unquantized(source).producer for source in sources if source]
+        if any(maker is not None and maker.kind in CONVOLUTIONS for maker in makers):
+            message = "both of its inputs are quantized, which parts it from the convolution"
+            yield warning("residual", add, message, "Quantize the skip input only")
+
+
+def _readers_of_pair(quantizer: Node) -> list[Node]:
+    ends = [node for node in quantizer.outputs[0].readers if node.kind == "DequantizeLinear"]
+    return [reader for end in ends for reader in end.outputs[0].readers]
+
+
+def _is_quantized_next(tensor: Tensor) -> bool:
+    while (reader := tensor.only_reader) and reader.kind in COMMUTING_OPS:
+        tensor = reader.outputs[0]
+    return bool(tensor.readers) and not tensor.is_output and all(x.kind == "QuantizeLinear" for x in tensor.readers)
+
+
+def _differ(quantizers: Iterable[Node]) -> bool:
+    return len({scale.astype("f4").tobytes() for node in quantizers if (scale := node.constant(1)) is not None}) > 1
