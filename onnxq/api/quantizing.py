@@ -9,15 +9,12 @@ from onnxq.errors import Error
 from onnxq.evaluation.criteria import Gates, Metric
 from onnxq.files import PathLike
 from onnxq.formats.statistics import SavedStatistics, read_stats
-from onnxq.formats.table import Table
-from onnxq.graph.ir import Model
-from onnxq.graph.layers import QUANTIZER_OPS
 from onnxq.graph.load import ModelSource, load
 from onnxq.pipeline.data_split import split_data
 from onnxq.pipeline.jobs import describe_plan, quantize_model, rank_model
 from onnxq.pipeline.preparation import prepare_verified
-from onnxq.pipeline.saved_scales import inherit_settings
-from onnxq.recipe import Recipe, checked_recipe, with_defaults
+from onnxq.pipeline.settings import judging, settle_for_plan, settle_recipe
+from onnxq.recipe import Recipe
 from onnxq.results.summary import PlanResult
 from onnxq.runtime.cluster import open_executor
 from onnxq.runtime.session import Runtime
@@ -55,17 +52,20 @@ def quantize(
         raise Error("got both --stats and --scales, expected one: each decides the scales")
     source, table = load(model), None if scales is None else read_scales(scales)
     saved = None if stats is None else read_stats(stats)
-    recipe = _settled(source, recipe, output_mask, data is not None, saved is not None, table)
+    recipe, warnings = settle_recipe(source, recipe, data is not None, saved is not None, table)
+    recipe = judging(recipe, output_mask, None)
     criteria, runtime = criteria_of(labels, recipe.output_mask, metric), Runtime.named(provider, op_library)
     with open_executor(runtime, scheduler) as executor:
         split = split_data(source, recipe, data, eval_data, criteria, executor, searching=bool(gates))
         outcome = quantize_model(prepare_verified(source, recipe, split.evaluator), split, gates, table or saved)
+    outcome.summary.warnings[:0] = warnings
     return Quantized(outcome, [*source.files, *split.files, *paths_among(stats, scales)])
 
 
 def plan(model: ModelSource, recipe: Recipe | None = None) -> PlanResult:
     """What would be INT8, what would not, and why. It needs no data."""
-    return describe_plan(load(model), with_defaults(recipe))
+    recipe, warnings = settle_for_plan(recipe)
+    return replace(describe_plan(load(model), recipe), warnings=warnings)
 
 
 def sensitivity(
@@ -92,23 +92,10 @@ def sensitivity(
     if data is None and eval_data is None:
         raise Error("got no samples, expected some to run the model on. Give --data")
     source, saved = load(model), None if stats is None else read_stats(stats)
-    recipe = replace(_settled(source, recipe, output_mask, data is not None, True, None), remainder="fp32")
+    recipe, warnings = settle_recipe(source, recipe, data is not None, True, None)
+    recipe = replace(judging(recipe, output_mask, None), remainder="fp32")
     criteria, runtime = criteria_of(labels, recipe.output_mask, metric), Runtime.named(provider, op_library)
     with open_executor(runtime, scheduler) as executor:
         split = split_data(source, recipe, data, eval_data, criteria, executor, searching=True)
         ranking, details = rank_model(prepare_verified(source, recipe, split.evaluator), split, saved, rank_by)
-    return SensitivityResult.of(ranking, source.name, details)
-
-
-def _settled(
-    source: Model, recipe: Recipe | None, output_mask: str | None, has_data: bool, has_stats: bool, table: Table | None
-) -> Recipe:
-    recipe = checked_recipe(recipe)
-    if table is not None:
-        recipe = inherit_settings(recipe, table)
-    elif recipe.refresh_weight_scales:
-        raise Error("--refresh-weight-scales is about a table's scales. Give --scales, or drop it")
-    if recipe.remainder == "fp16" and not (has_data or has_stats):
-        raise Error("--remainder fp16 needs samples, to show where FP16 would overflow. Give --data or --stats")
-    stays_wide = table is not None or not (has_data or has_stats) or any(x.op in QUANTIZER_OPS for x in source.nodes())
-    return with_defaults(replace(recipe, output_mask=output_mask or recipe.output_mask), has_data, stays_wide)
+    return SensitivityResult.of(replace(ranking, warnings=warnings), source.name, details)

@@ -22,7 +22,7 @@ from onnxq.targets import target_named
 _NOT_IN_TABLE = "the table has no scale for its input"
 _INHERITED = (
     *("target", "weight_scale", "per_tensor_weights", "asymmetric", "weight_bits", "activation_bits"),
-    *("include", "quantize_tensor", "output_mask", "overrides"),
+    *("include", "quantize_tensor", "output_mask", "judge_output", "overrides"),
 )
 
 

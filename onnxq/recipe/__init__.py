@@ -15,7 +15,7 @@ METHODS = ("auto", "kl", "percentile", "mse", "max", "global")
 KL_VARIANTS = ("tensorrt", "tvm")
 REFINEMENTS = ("full", "fast", "none")
 WEIGHT_SCALES = ("max", "mse", "power2")
-_NAME_LISTS = ("exclude", "include", "exclude_op", "quantize_tensor")
+_NAME_LISTS = ("exclude", "include", "exclude_op", "quantize_tensor", "judge_output")
 _SWITCHES = ("per_tensor_weights", "refresh_weight_scales", "all_tensors", "asymmetric", "set_aside")
 
 
@@ -84,6 +84,7 @@ class Recipe:
     weight_bits: int = 8
     activation_bits: int = 8
     output_mask: str | None = None
+    judge_output: Sequence[str] = ()
     set_aside: bool = False
     """Keep some samples out of calibration to judge on, even where nothing is searched."""
     overrides: Sequence[Any] = ()

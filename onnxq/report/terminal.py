@@ -62,7 +62,7 @@ def summary_notes(summary: Summary) -> list[str]:
         ]
         if count := sum(drift.matters for drift in drifts):
             lines += [f"WARNING: {count} weight(s) have drifted from their scales. --refresh-weight-scales mends that"]
-    return lines
+    return lines + _warning_lines(summary.warnings)
 
 
 def sensitivity_text(result: Sensitivity) -> str:
@@ -87,6 +87,7 @@ def sensitivity_text(result: Sensitivity) -> str:
         "",
         *(["(+N): with N more layers that share its quantizer."] if any(x.members[1:] for x in result.layers) else []),
         f"All together: {together}.",
+        *_warning_lines(result.warnings),
     ]
     return "\n".join(lines)
 
@@ -130,7 +131,8 @@ def plan_text(result: PlanResult) -> str:
         readers.append((one.tensor, limit, one.bits, _some(one.consumers), _some(one.shares_scale_with)))
     layers = table(("layer", "op", "runs in"), rows, left=3)
     quantizers = table(("quantized activation", "range", "bits", "read by", "shares its scale with"), readers, left=5)
-    return f"{layers}\n\n{quantizers}\n\nINT8 for {result.target}: {_layer_counts(result.layers)}"
+    total = f"INT8 for {result.target}: {_layer_counts(result.layers)}"
+    return "\n".join([layers, "", quantizers, "", total, *_warning_lines(result.warnings)])
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], left: int) -> str:
@@ -168,6 +170,10 @@ def _layer_counts(layers: Sequence[LayerSummary]) -> str:
         if chosen := [layer.int8 for layer in layers if layer.weighted == weighted]:
             counts.append(f"{sum(chosen)} of {len(chosen)} {kind}")
     return ", ".join(counts) or "no layers"
+
+
+def _warning_lines(warnings: Iterable[str]) -> list[str]:
+    return [printable(f"WARNING: {warning}") for warning in warnings]
 
 
 def _finding_line(finding: Finding) -> str:

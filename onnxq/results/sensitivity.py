@@ -1,6 +1,6 @@
 """The layers, ranked by the harm that quantizing each does."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from onnxq.files import finite_document
@@ -39,6 +39,7 @@ class Sensitivity:
     together: Comparison
     """With every one of them in INT8."""
     int8_share: float
+    warnings: list[str] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         return finite_document(asdict(self))

@@ -69,6 +69,7 @@ class PlanResult:
     target: str
     layers: list[LayerSummary]
     quantizers: list[QuantizerSummary]
+    warnings: list[str] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -92,6 +93,7 @@ class Summary:
     rewrites: dict[str, int] = field(default_factory=dict)
     drifts: list[Drift] = field(default_factory=list)
     missing_shards: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def int8_share(self) -> float | None:
