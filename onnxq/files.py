@@ -1,10 +1,12 @@
 """Writing files so that they appear whole or not at all, and never over an input."""
 
+import errno
 import json
 import math
 import os
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,6 +14,8 @@ from onnxq.errors import Error
 
 PathLike = str | os.PathLike[str]
 Writer = Callable[[BinaryIO], object]
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LONGEST_NAME = 255  # bytes, on every common file system
 
 
 def beside(model: Path, ending: str) -> Path:
@@ -19,41 +23,76 @@ def beside(model: Path, ending: str) -> Path:
     return model.parent / ((model.stem if model.suffix.lower() == ".onnx" else model.name) + ending)
 
 
+def file_path(path: PathLike, default_name: str | None = None) -> Path:
+    """The file that an output's path names. In a folder, or after a final slash, that is `default_name`."""
+    if not os.fspath(path).endswith(("/", os.sep)) and not os.path.isdir(path):  # noqa: PTH112
+        return Path(path)
+    if default_name is None:
+        raise Error(f"cannot write {os.fspath(path)}: got a folder, expected a file name")
+    return Path(path) / default_name
+
+
 def require_writable(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Refuse outputs that would replace an input or each other, or that cannot be files."""
-    inputs = [path for path in inputs if path.exists()]
-    seen: set[Path] = set()
-    for path in outputs:
-        if path.is_dir():
-            raise Error(f"cannot write {path}: got a folder, expected a file name")
-        if path.exists() and not path.is_file():
-            raise Error(f"cannot write {path}: got a device or a pipe, expected a file name")
-        if path.exists() and any(path.samefile(source) for source in inputs):
-            raise Error(f"cannot write {path}: it is an input of this run. Choose another output name")
-        if path.resolve() in seen:
-            raise Error(f"cannot write {path}: two outputs have that name. Choose another for one of them")
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise Error(f"cannot write {path}: {folder} is not a writable folder. Choose another output name")
-        seen.add(path.resolve())
+    inputs, seen = list(inputs), set()
+    for path in map(file_path, outputs):
+        if (longest := max(len(os.fsencode(part)) for part in path.parts)) > _LONGEST_NAME:
+            raise Error(
+                f"cannot write {path}: got a name of {longest} bytes, expected {_LONGEST_NAME} at most. "
+                "Choose a shorter output name"
+            )
+        with _writing(path):
+            if path.exists() and not path.is_file():
+                raise Error(f"cannot write {path}: got a device or a pipe, expected a file name")
+            if is_among(path, inputs):
+                raise Error(f"cannot write {path}: it is an input of this run. Choose another output name")
+            if path.resolve() in seen:
+                raise Error(f"cannot write {path}: two outputs have that name. Choose another for one of them")
+            folder = next(parent for parent in path.absolute().parents if parent.exists())
+            if not folder.is_dir() or not os.access(folder, os.W_OK):
+                raise Error(f"cannot write {path}: {folder} is not a writable folder. Choose another output name")
+            seen.add(path.resolve())
+
+
+def is_among(path: Path, others: Iterable[Path]) -> bool:
+    """Whether a file exists and is one of the others, under any name or link."""
+    return path.exists() and any(os.path.exists(other) and path.samefile(other) for other in others)  # noqa: PTH110
 
 
 def write_together(writers: Mapping[Path, Writer]) -> None:
     """Write every file under a temporary name, and rename them only once all are complete."""
     drafts = {path: path.with_name(f".onnxq-{secrets.token_hex(6)}.tmp") for path in writers}
+    new_folders = {folder for path in writers for folder in path.absolute().parents if not folder.exists()}
     try:
         for path, write in writers.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with drafts[path].open("xb") as file:
-                write(file)
-        for path, draft in drafts.items():
-            draft.replace(path)
-    except OSError as cause:
-        raise Error(f"cannot write {path}: {cause.strerror}. Free some space or choose another folder") from cause
+            with _writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with drafts[path].open("xb") as file:
+                    write(file)
+        try:
+            _rename(drafts)
+        finally:  # an interrupt between two renames would leave a new model beside an old table
+            _rename(drafts)
     finally:
-        for draft in drafts.values():
+        for remove in (*(x.unlink for x in drafts.values()), *(x.rmdir for x in sorted(new_folders, reverse=True))):
+            with suppress(OSError):  # after a success, the drafts are gone and the folders are not empty
+                remove()
+
+
+def _rename(drafts: Mapping[Path, Path]) -> None:
+    for path, draft in drafts.items():
+        with _writing(path):
             if draft.exists():
-                draft.unlink()
+                draft.replace(path)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as cause:
+        fix = "Free some space or choose another folder" if cause.errno in FULL_DISK else "Choose another output name"
+        raise Error(f"cannot write {path}: {cause.strerror}. {fix}") from cause
 
 
 def bytes_writer(content: bytes) -> Writer:

@@ -8,7 +8,7 @@ import onnx
 
 from onnxq.api.arguments import read_scales
 from onnxq.errors import Error
-from onnxq.files import PathLike, bytes_writer, require_writable, write_together
+from onnxq.files import PathLike, bytes_writer, file_path, require_writable, write_together
 from onnxq.formats.exports import export_table
 from onnxq.formats.metadata import read_metadata
 from onnxq.formats.table import Table
@@ -34,7 +34,7 @@ def table(source: ModelSource | dict[str, Any], output: PathLike | None = None, 
     else:
         found, read = _from_model(source)
     if output is not None:
-        require_writable([Path(output)], read)
+        require_writable([file_path(output)], read)
         write_together({Path(output): bytes_writer(export_table(found, format))})
     return found.to_json()
 
@@ -48,7 +48,7 @@ def write_stripped(model: ModelSource, output: PathLike | None) -> Model:
     """`strip`, without making a ModelProto, which cannot hold over 2 GB."""
     stripped = strip_quantizers(load(model))
     if output is not None:
-        writers = model_writers(stripped, Path(output))
+        writers = model_writers(stripped, file_path(output))
         require_writable(writers, stripped.files)
         write_together(writers)
     return stripped

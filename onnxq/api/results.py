@@ -1,19 +1,32 @@
 """The API's results that can also save themselves or make their HTML report."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from onnxq.files import PathLike, beside, bytes_writer, json_writer, require_writable, text_writer, write_together
+from onnxq.errors import Error
+from onnxq.files import (
+    PathLike,
+    beside,
+    bytes_writer,
+    file_path,
+    is_among,
+    json_writer,
+    require_writable,
+    text_writer,
+    write_together,
+)
 from onnxq.formats.table import table_bytes
 from onnxq.graph.save import model_writers
 from onnxq.graph.to_proto import to_proto
 from onnxq.pipeline.jobs import Outcome
-from onnxq.recipe import recipe_json
+from onnxq.recipe import Recipe, recipe_json
 from onnxq.recipe.toml import recipe_text
+from onnxq.recipe.written import is_as_written
 from onnxq.report.html import quantization_page, sensitivity_page
 from onnxq.results.details import ReportDetails
 from onnxq.results.sensitivity import Sensitivity
@@ -25,7 +38,9 @@ class Quantized:
     """A quantized model with its scale table and summary, as `quantize` returns it."""
 
     def __init__(self, outcome: Outcome, files_read: Sequence[Path]) -> None:
-        self._outcome, self._model, self._files_read = outcome, outcome.finished.model, files_read
+        self._outcome, self._model = outcome, outcome.finished.model
+        self.files_read = list(files_read)
+        """The files that `save` neither replaces nor removes."""
         self.table: dict[str, Any] = outcome.finished.table.to_json()
         """The scale table, as its JSON file holds it."""
         self.summary: Summary = outcome.summary
@@ -42,19 +57,31 @@ class Quantized:
 
     def save(self, path: PathLike, *, json: PathLike | None = None, html: PathLike | None = None) -> SavedFiles:
         """Write the model with its scale table, a budget's recipe and any reports. They appear whole or not at all."""
-        path, summary = Path(path), self.summary
+        path, summary = file_path(path, beside(Path(self._model.name), ".int8.onnx").name), self.summary
         weights = model_writers(self._model, path)
         others = [(beside(path, ".scales.json"), bytes_writer(table_bytes(self.table)))]
+        recipe_path = beside(path, ".recipe.toml")
         if self.recipe is not None:
-            others.append((beside(path, ".recipe.toml"), text_writer(recipe_text(recipe_json(self.recipe)))))
+            others.append((recipe_path, text_writer(recipe_text(recipe_json(self.recipe)))))
         others += [] if json is None else [(Path(json), json_writer(summary.to_json()))]
         others += [] if html is None else [(Path(html), text_writer(self.to_html()))]
         written = [*weights, *(other for other, _ in others)]
-        require_writable(written, self._files_read)
+        require_writable(written, self.files_read)
         write_together(weights | dict(others))
+        warnings = [] if self.recipe is not None or recipe_path in written else self._retire(recipe_path)
         size, source_size = (sum(file.stat().st_size for file in files) for files in (weights, self._model.files))
         usage = target_named(summary.target).usage(path, summary.opset, summary.dynamic_shapes)
-        return SavedFiles(path, [file for file in written if file != path], size, source_size, usage)
+        return SavedFiles(path, [file for file in written if file != path], size, source_size, usage, warnings)
+
+    def _retire(self, path: Path) -> list[str]:
+        """Remove the recipe of an earlier model of this name. One that the user wrote or gave stays, with a warning."""
+        with suppress(Error):
+            if not path.is_file() or recipe_json(Recipe.load(path)) == self.table["recipe"]:
+                return []
+        if is_among(path, self.files_read) or not is_as_written(path):
+            return [f"{path} alone does not rebuild this model"]
+        path.unlink()
+        return []
 
 
 class SensitivityResult(Sensitivity):

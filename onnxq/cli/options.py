@@ -1,7 +1,7 @@
 """Groups of options that several commands share, and the API's objects that they stand for."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,23 @@ import click
 
 from onnxq.data.options import PREPROCESSING, Data
 from onnxq.errors import Error
-from onnxq.files import require_writable
+from onnxq.files import file_path, require_writable
 from onnxq.recipe import KL_VARIANTS, METHODS, REFINEMENTS, WEIGHT_SCALES, Recipe
 from onnxq.targets import TARGETS
 
 Options = dict[str, Any]
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 FILE = click.Path(path_type=Path, readable=False)
+
+
+class _Output(click.Path):
+    """The path of a file to write."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        return file_path(value)
+
+
+OUTPUT = _Output()
 
 
 class Numbers(click.ParamType):  # type: ignore[type-arg]
@@ -86,8 +96,8 @@ gate_options = _group(
     click.option("--min-agreement", type=float, metavar="PERCENT", help="Of the argmax with FP32's."),
     click.option("--max-drop", type=float, metavar="POINTS", help="Of top-1 accuracy. Needs --labels."),
 )
-json_option = click.option("--json", "json_path", type=FILE, help="Also write the result as JSON.")
-html_option = click.option("--html", "html_path", type=FILE, help="Also write a report, as one offline file.")
+json_option = click.option("--json", "json_path", type=OUTPUT, help="Also write the result as JSON.")
+html_option = click.option("--html", "html_path", type=OUTPUT, help="Also write a report, as one offline file.")
 stats_option = click.option("--stats", type=FILE, help="Statistics from `onnxq calibrate`, instead of calibrating.")
 RUNNING = ("provider", "op_library", "scheduler")
 GATES = ("min_sqnr", "min_agreement", "max_drop")
@@ -128,11 +138,23 @@ def picked(options: Options, *names: str) -> Options:
     return {name: options[name] for name in names}
 
 
-def require_outputs(options: Options, outputs: list[Path | None], *models: Path) -> None:
-    """Refuse output paths that cannot be written, before the work, so that a wrong name costs no long run."""
-    named = [options.get(key) for key in ("data", "eval_data", "labels", "stats", "scales", "recipe")]
-    inputs = [*models, *(Path(name) for name in named if name is not None)]
-    require_writable([path for path in outputs if path is not None], inputs)
+def require_outputs(options: Options, outputs: Iterable[Path | None], *models: Path) -> None:
+    """Refuse outputs that cannot be written or that would replace an input, before the work is done."""
+    paths = [path for path in outputs if path is not None]
+    require_writable(paths, [])
+    if any(path.exists() for path in paths):
+        require_writable(paths, _files_read(options, models))
+
+
+def _files_read(options: Options, models: Iterable[Path]) -> list[Path]:
+    from onnxq.data.sources import open_source
+    from onnxq.graph.load import model_files
+
+    named = [options.get(key) for key in ("labels", "stats", "scales", "recipe")]
+    files = [path for path in (*named, *options.get("op_library", ())) if path is not None]
+    sources = filter(None, (data_of(options, key) for key in ("data", "eval_data")))
+    files += [path for data in sources for path in open_source(data, [], files).files]
+    return files + [path for model in models for path in model_files(model)]
 
 
 def job_arguments(options: Options, *names: str) -> Options:

@@ -7,12 +7,12 @@ import click
 
 import onnxq
 from onnxq.cli import options as shared
-from onnxq.files import beside
+from onnxq.files import beside, file_path
 
 
 @click.command()
 @click.argument("model", type=shared.FILE)
-@click.option("-o", "--output", type=shared.FILE, help="[NAME.int8.onnx, beside the model]")
+@click.option("-o", "--output", "place", metavar="PATH", help="A file, or a folder. [NAME.int8.onnx, beside the model]")
 @shared.data_options
 @shared.stats_option
 @click.option("--scales", type=shared.FILE, help="A scale table or a TensorRT calibration cache to apply.")
@@ -21,18 +21,21 @@ from onnxq.files import beside
 @shared.gate_options
 @shared.json_option
 @shared.html_option
-def quantize(model: Path, output: Path | None, json_path: Path | None, html_path: Path | None, **options: Any) -> None:
+def quantize(model: Path, place: str | None, json_path: Path | None, html_path: Path | None, **options: Any) -> None:
     """Write an INT8 Q/DQ model and its scale table.
 
     With --min-sqnr, --min-agreement or --max-drop, the least compute that meets them stays in float.
     """
+    from onnxq.api.arguments import paths_among
     from onnxq.report.terminal import summary_text
 
-    output = output or beside(model, ".int8.onnx")
+    default = beside(model, ".int8.onnx")
+    output = file_path(place, default.name) if place else default
     has_budget = any(options[gate] is not None for gate in shared.GATES)
     extras = [beside(output, ".scales.json"), beside(output, ".recipe.toml") if has_budget else None]
     shared.require_outputs(options, [output, *extras, json_path, html_path], model)
     result = onnxq.quantize(model, **shared.job_arguments(options, "scales", *shared.GATES))
+    result.files_read += paths_among(options["recipe"])
     click.echo(summary_text(result.summary, result.save(output, json=json_path, html=html_path)))
 
 

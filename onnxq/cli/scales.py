@@ -10,7 +10,7 @@ import onnxq
 from onnxq.cli import options as shared
 from onnxq.errors import Error, printable
 
-_output = click.option("-o", "--output", type=shared.FILE, required=True, help="The file to write.")
+_output = click.option("-o", "--output", type=shared.OUTPUT, required=True, help="The file to write.")
 
 
 @click.command()

@@ -4,7 +4,8 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO, Generic, TypeVar
 
 from onnxq.errors import Error
 
@@ -16,9 +17,10 @@ class DiskCache(Generic[Item]):
 
     def __init__(self, stream: Iterable[Item]) -> None:
         self._stream = iter(stream)
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        with _keeping():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._offsets = [0]
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _close, self._file)
 
     def __iter__(self) -> Iterator[Item]:
         index = 0
@@ -39,13 +41,24 @@ class DiskCache(Generic[Item]):
 
     def _draw(self) -> bool:
         for item in self._stream:
-            try:
+            with _keeping():
                 self._file.seek(self._offsets[-1])
                 pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
-            except OSError as cause:
-                raise Error(
-                    f"cannot keep samples in {tempfile.gettempdir()}: {cause.strerror}. Set TMPDIR to a larger disk"
-                ) from cause
+                self._file.flush()
             self._offsets.append(self._file.tell())
             return True
         return False
+
+
+@contextmanager
+def _keeping() -> Iterator[None]:
+    try:
+        yield
+    except OSError as cause:
+        folder = tempfile.tempdir or "a temporary folder"
+        raise Error(f"cannot keep samples in {folder}: {cause.strerror}. Set TMPDIR to a larger disk") from cause
+
+
+def _close(file: BinaryIO) -> None:
+    with suppress(OSError):  # on a full disk, closing tries the failed write again
+        file.close()

@@ -52,6 +52,19 @@ def load(source: ModelSource, label: str = "the model") -> Model:
     return model
 
 
+def model_files(path: Path) -> list[Path]:
+    """A model's file and its sidecars, found without reading a weight."""
+    sidecars = _Sidecars(path, str(path))
+
+    def note(stored: onnx.TensorProto) -> Array:
+        if (location := _entries(stored).get("location", "")) != IN_PLACE:
+            sidecars.mapped[sidecars.locate(location)] = b""
+        return np.zeros(0, np.float32)
+
+    from_proto(_parse(path)[0], note, str(path))
+    return [path, *sidecars.mapped]
+
+
 def release_sidecars(model: Model) -> None:
     """Give the memory of a model's mapped sidecars back. A weight that is used again is read again."""
     for content in model.mapped if sys.platform != "win32" else ():
@@ -110,7 +123,7 @@ class _Sidecars:
         self.mapped: dict[Path, mmap.mmap | bytes] = {}
 
     def read(self, stored: onnx.TensorProto) -> Array:
-        path = self._locate(_entries(stored).get("location", ""))
+        path = self.locate(_entries(stored).get("location", ""))
         if path not in self.mapped:
             try:
                 with path.open("rb") as file:
@@ -126,7 +139,7 @@ class _Sidecars:
         values = _values(stored, content)
         return values if values.flags.aligned else values.copy()
 
-    def _locate(self, location: str) -> Path:
+    def locate(self, location: str) -> Path:
         if self._model_path is None:
             raise Error(
                 f"{self._label}: its weights are in the sidecar {location!r}, not loaded. Give the model's path"

@@ -39,7 +39,9 @@ def summary_text(summary: Summary, saved: SavedFiles) -> str:
             ]
     size, source_size = (tqdm.format_sizeof(count, "B") for count in (saved.size, saved.source_size))
     written = [f"Wrote {saved.model}: {size}, from {source_size}", *(f"Wrote {path}" for path in saved.others)]
-    return "\n".join([*lines, "", *map(printable, written + saved.usage)])
+    return "\n".join(
+        [*lines, "", *map(printable, written), *_warning_lines(saved.warnings), *map(printable, saved.usage)]
+    )
 
 
 def summary_notes(summary: Summary) -> list[str]:

@@ -125,3 +125,4 @@ class SavedFiles:
     source_size: int
     usage: list[str]
     """How to deploy the model on its target."""
+    warnings: list[str]
