@@ -9,7 +9,7 @@ from onnxq.errors import Error
 from onnxq.graph.shapes import shape_text
 
 RowTest = Callable[[dict[str, Any], Sequence[str]], bool]
-"""Given a feed and those of its inputs that have two rows: does the model treat the rows as separate samples?"""
+"""Given a feed and those of its inputs that have a row or two: does the model treat rows as separate samples?"""
 
 
 @dataclass
@@ -19,6 +19,8 @@ class SampleLayout:
     rows_are_samples: RowTest | bool
     """Whether axis 0 indexes samples. A callable until it is first needed."""
     fixed_batch: int = 1
+    joins: bool = False
+    """Whether samples will be joined into batches, which needs the same evidence as cutting them apart."""
 
     def cuts(
         self, columns: list[InputValues], is_stack: bool, first: int
@@ -39,7 +41,7 @@ class SampleLayout:
                 return {column.tensor.name: (column, 1) for column in rowed}, self.fixed_batch
             if len(lengths) > 1 and (is_stack or _share_axis_name(free)):
                 raise _uneven(free)
-            if len(lengths) > 1 or (free[0].rows > 1 and not self._is_batch(free, columns, is_stack, first)):
+            if len(lengths) > 1 or not self._is_batch(free, columns, is_stack, first):
                 return {}, 1
             return {column.tensor.name: (column, 1) for column in free}, free[0].rows
 
@@ -59,7 +61,12 @@ class SampleLayout:
 
         Axis 0 of one feed may be time, or be tied to a state's other axis. Only running the model can tell.
         """
-        if is_stack:
+        rows = free[0].rows
+        if rows == 0:  # no samples, unless it is an empty cache beside the first step
+            return is_stack or not any(x.values.shape and all(x.values.shape) for x in columns)
+        if (rows > 1 or self.joins) and _has_rows_on_another_axis(free, columns, is_stack):
+            return False
+        if is_stack or (rows == 1 and not self.joins):
             return True
         if not isinstance(self.rows_are_samples, bool):
             names = [column.tensor.name for column in free]
@@ -68,8 +75,41 @@ class SampleLayout:
         return self.rows_are_samples
 
 
+def _has_rows_on_another_axis(free: list[InputValues], columns: list[InputValues], is_stack: bool) -> bool:
+    """Whether a state such as [2, batch, past, 32] may hold a part for each row, which no cut of axis 0 would follow.
+
+    This goes by each feed's shapes. A run cannot show it while the state is empty, or has one row and is broadcast.
+    """
+    cut = {column.tensor.name for column in free}
+    batch_names = {_axis_name(column, 0) for column in free} - {None}
+    inner_names = {_axis_name(x, axis) for x in free for axis in range(1, x.tensor.rank or 0)} - {None}
+    for column in columns:
+        shape = (1, *column.values.shape) if column.extra_axes < 0 else column.values.shape[column.extra_axes :]
+        is_cut = column.tensor.name in cut
+        if is_cut and _share_axis_name(free):
+            continue
+        if not is_cut and not is_stack and 0 in shape:
+            return True
+        for axis in range(1, len(shape)):
+            if shape[axis] != free[0].rows or column.tensor.dim(axis) is not None:
+                continue
+            name = _axis_name(column, axis)
+            if name in batch_names and name != _axis_name(column, 0):
+                return True
+            # Names may be missing or made up by the exporter. Then an equal length is reason enough.
+            if not is_stack and shape[axis] > 1 and (0 in shape if is_cut else name not in inner_names):
+                return True
+    return False
+
+
+def _axis_name(column: InputValues, axis: int) -> str | None:
+    """Paddle names every dynamic axis "?", which says nothing."""
+    name = column.tensor.shape[axis] if column.tensor.shape else None
+    return name if isinstance(name, str) and name != "?" else None
+
+
 def _share_axis_name(columns: list[InputValues]) -> bool:
-    names = {column.tensor.shape[0] if column.tensor.shape else None for column in columns}
+    names = {_axis_name(column, 0) for column in columns}
     return len(names) == 1 and None not in names
 
 
