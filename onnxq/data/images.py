@@ -5,20 +5,19 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from onnxq.data.batch import RawFeed
+from onnxq.data.image_files import ImageFiles
 from onnxq.data.numpy_files import StoredArray
 from onnxq.data.options import Data, as_tuple
-from onnxq.errors import Error, one_line, quoted
+from onnxq.data.resizing import resized
+from onnxq.errors import Error, quoted
 from onnxq.graph.ir import Tensor
 from onnxq.graph.shapes import shape_text
 from onnxq.numerics.arrays import Array
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif", ".avif")
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_IMAGENET_MARGIN = 256 / 224
-_LETTERBOX_GREY = 114
 
 
 def read_images(paths: Sequence[Path], data: Data, inputs: Sequence[Tensor]) -> Iterator[RawFeed]:
@@ -34,12 +33,12 @@ def read_images(paths: Sequence[Path], data: Data, inputs: Sequence[Tensor]) -> 
         raise Error(f"input {tensor.name!r} takes uint8 pixels, which cannot be normalized. Drop --mean and --std")
     if channels == 1 and not takes_bytes and max(mean.size, std.size) > 1:
         raise Error(f"input {tensor.name!r} has one channel: got a mean or std of three, expected one number each")
+    files = ImageFiles(paths, "L" if channels == 1 else "RGB")
 
     def decode(path: Path) -> Array:
-        image = _fitted(_open(path, "L" if channels == 1 else "RGB"), width, height, data.preprocess)
-        pixels: Array = np.asarray(image).reshape(height, width, channels)
-        if not takes_bytes:
-            pixels = (pixels / np.float32(255) - mean) / std
+        pixels = resized(files.read(path), width, height, data.preprocess)
+        pixels = np.broadcast_to(np.atleast_3d(pixels), (height, width, channels))
+        pixels = pixels.round().astype(np.uint8) if takes_bytes else (pixels / np.float32(255) - mean) / std
         return np.moveaxis(pixels[..., ::-1] if data.bgr else pixels, -1, channel_axis)[None]
 
     shape = (1, channels, height, width) if channel_axis == -3 else (1, height, width, channels)
@@ -88,27 +87,3 @@ def _size(tensor: Tensor, channel_axis: int, data: Data) -> tuple[int, int]:
     if height is None or width is None:
         raise Error(f"input {tensor.name!r} is {shape_text(tensor.shape)}, which fixes no image size. Give --size")
     return height, width
-
-
-def _open(path: Path, mode: str) -> Image.Image:
-    try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as cause:
-        raise Error(f"{path}: got a file that cannot be read ({one_line(cause)}), expected an image") from cause
-
-
-def _fitted(image: Image.Image, width: int, height: int, preprocess: str | None) -> Image.Image:
-    bilinear = Image.Resampling.BILINEAR
-    if preprocess == "yolo":
-        grey = (_LETTERBOX_GREY,) * len(image.getbands())
-        return ImageOps.pad(image, (width, height), bilinear, color=grey)
-    if preprocess == "imagenet":
-        cover = round(width * _IMAGENET_MARGIN), round(height * _IMAGENET_MARGIN)
-        image = ImageOps.cover(image, cover, bilinear)
-        left, top = round((image.width - width) / 2), round((image.height - height) / 2)
-        return image.crop((left, top, left + width, top + height))
-    return image.resize((width, height), bilinear)

@@ -1,7 +1,7 @@
 """Where samples come from, and how to read them."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from onnxq.errors import Error, quoted
@@ -26,6 +26,9 @@ class Data:
     bgr: bool = False
 
     def __post_init__(self) -> None:
+        for option_field in fields(self):
+            if option_field.kw_only:
+                object.__setattr__(self, option_field.name, _plain(getattr(self, option_field.name)))
         for option, count in (("max_samples", self.max_samples), ("batch_size", self.batch_size)):
             if count is not None and (not isinstance(count, int) or count < 1):
                 raise Error(f"{option}: got {count!r}, expected a whole number from 1 up")
@@ -45,7 +48,13 @@ class Data:
         return self.bgr or any(value is not None for value in (self.preprocess, self.size, self.mean, self.std))
 
 
+def _plain(value: Any) -> Any:
+    """Python's own numbers in place of numpy's or torch's, also inside a list or a tuple."""
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def as_tuple(value: Any) -> tuple[Any, ...]:
     """An option that may be absent, one number or several, as a tuple."""
-    value = value.tolist() if hasattr(value, "tolist") else value
     return () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)
