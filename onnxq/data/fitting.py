@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxq.data.batch import RawFeed
-from onnxq.data.numpy_files import StoredArray
+from onnxq.data.numpy_files import LABELS_KEY, StoredArray
 from onnxq.errors import Error, nearest, one_line, quoted
 from onnxq.graph.ir import Tensor
 from onnxq.graph.shapes import shape_text, shapes_conflict
@@ -76,7 +76,7 @@ def _by_name(raw: RawFeed, inputs: Sequence[Tensor]) -> Mapping[str, Any]:
     for tensor in inputs:
         optional = tensor.declared is not None and tensor.declared.type.HasField("optional_type")
         if tensor.name not in raw.values and not optional:
-            spare = [str(name) for name in raw.values if name not in names]
+            spare = [str(name) for name in raw.values if name not in (*names, LABELS_KEY)]
             fix = f"Rename {nearest(tensor.name, spare, 1)} if that is it" if spare else "Add it"
             raise Error(
                 f"{raw.origin}: input {tensor.name!r} is missing: got {quoted(raw.values)}, "

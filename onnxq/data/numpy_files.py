@@ -17,6 +17,7 @@ from onnxq.errors import Error, one_line
 from onnxq.numerics.arrays import Array
 
 SUFFIXES = (".npy", ".npz")
+LABELS_KEY = "labels"
 
 
 class StoredArray:
@@ -56,6 +57,15 @@ class StoredArray:
 
 def read_numpy_file(path: Path, is_stack: bool) -> Iterator[RawFeed]:
     """The one raw feed in a `.npy` or an `.npz`, which stays open while it is in use."""
+    with stored_arrays(path) as values:
+        keys = [key for key in values if key != LABELS_KEY]
+        unnamed = keys and keys == [f"arr_{index}" for index in range(len(keys))]
+        yield RawFeed([values[key] for key in keys] if unnamed else values, str(path), is_stack)
+
+
+@contextmanager
+def stored_arrays(path: Path) -> Iterator[dict[str, StoredArray]]:
+    """The arrays of an `.npz` by key, or that of a `.npy`, with only their headers read."""
     with ExitStack() as stack:
         with _reading(str(path)):
             if path.suffix.lower() == ".npy":
@@ -64,8 +74,7 @@ def read_numpy_file(path: Path, is_stack: bool) -> Iterator[RawFeed]:
                 archive = stack.enter_context(zipfile.ZipFile(path))
                 members = {name[:-4]: archive.open(name) for name in archive.namelist() if name.endswith(".npy")}
                 values = {name: StoredArray(stack.enter_context(file), str(path)) for name, file in members.items()}
-        unnamed = values and list(values) == [f"arr_{index}" for index in range(len(values))]
-        yield RawFeed(list(values.values()) if unnamed else values, str(path), is_stack)
+        yield values
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def _open_path(text: str, data: Data, inputs: Sequence[Tensor], ignored: Sequenc
 
 
 def _open_folder(folder: Path, data: Data, inputs: Sequence[Tensor], ignored: Sequence[Path]) -> Source:
-    skipped = {path.resolve() for path in ignored}
+    skipped = {path.resolve() for path in ignored if not _holds_inputs(path, inputs)}
     files = [path for path in _visible_files(folder) if not skipped or path.resolve() not in skipped]
     arrays = [path for path in files if path.suffix.lower() in numpy_files.SUFFIXES]
     pictures = [path for path in files if path.suffix.lower() in images.SUFFIXES]
@@ -76,6 +76,14 @@ def _open_folder(folder: Path, data: Data, inputs: Sequence[Tensor], ignored: Se
     if not arrays:
         raise Error(f"{folder}: got a folder with no samples, {_EXPECTED}")
     return Source(lambda: (one for path in arrays for one in numpy_files.read_numpy_file(path, False)), True, arrays)
+
+
+def _holds_inputs(path: Path, inputs: Sequence[Tensor]) -> bool:
+    """Whether a file of labels is an `.npz` that has the samples too."""
+    if path.suffix.lower() != ".npz":
+        return False
+    with numpy_files.stored_arrays(path) as arrays:
+        return len(arrays) > 1 and ("arr_0" in arrays or any(tensor.name in arrays for tensor in inputs))
 
 
 def _visible_files(folder: Path) -> list[Path]:
