@@ -97,3 +97,16 @@ def test_version_1_files_still_open():
     assert scales(result) == pytest.approx(
         scales(quantize(model, sentences(32), exclude=["query", "key", "value"], **PLAIN)), rel=1e-4
     )
+
+
+def test_a_cache_that_is_cut_off(tmp_path):
+    path, head = tmp_path / "c", "TRT-8601-EntropyCalibration2\nx: 3c010a14\n"
+    last = "relu:0: 3d4ccccd"
+    for length in range(1, len(last)):
+        for end in ("", "\r\n"):
+            path.write_text(head + last[:length] + end)
+            with pytest.raises(onnxq.Error, match="c, line 3: got "):
+                onnxq.table(path)
+    # TensorRT writes no leading zeros, as for an empty tensor, or a constant of float32's least normal number.
+    path.write_text(f"{head}tiny: 10204\n{last}\nempty: 0")
+    assert scales(onnxq.table(path)) == pytest.approx({"x": 1 / 127, "relu:0": 0.05}, rel=1e-3)

@@ -13,6 +13,7 @@ from onnxq.errors import Error, quoted
 from onnxq.formats.table import Table, TableRow, table_bytes
 
 _CACHE_HEADER = "TRT-8601-EntropyCalibration2"
+_HEX_DIGITS = 8
 _CSV_COLUMNS = ("name", "kind", "dtype", "bits", "channel", "scale", "zero_point", "axis", "method", "consumers")
 
 
@@ -41,9 +42,16 @@ def parse_cache(text: str, path: Path) -> Table:
                 f"{path}, line {number}: got {line[:60]!r}, expected a name, a colon and the hex of a positive "
                 "float32, such as 'input: 3c010a14'"
             )
+        # TensorRT writes no leading zeros, so fewer than 8 digits mean under 3e-29: no range, or else lost digits.
+        is_short = len(parts[2]) < _HEX_DIGITS
+        if is_short and number == lines[-1][0] and not re.search(r":\s+0+$", line):
+            raise Error(
+                f"{path}, line {number}: got {line[-60:]!r}, expected {_HEX_DIGITS} hex digits after the colon. The "
+                "file seems cut off: copy it again, or remove that line"
+            )
         if parts[1] in rows and rows[parts[1]].scale != scale:
             raise Error(f"{path}, line {number}: got a second scale for {parts[1]!r}, expected one. Remove either")
-        if scale:  # TensorRT writes 0 for a tensor that it saw no values in
+        if scale and not is_short:  # TensorRT writes 0 for a tensor that it saw no values in
             rows[parts[1]] = TableRow(parts[1], "activation", "int8", 8, scale, 0, None, "cache")
     if not rows:
         raise Error(f"{path}: got a calibration cache with no scales, expected a line for each tensor")
