@@ -10,9 +10,10 @@ import pytest
 
 import onnxq
 from tests.helpers import PLAIN, cli, error_db, quantize, scales
-from tests.nets import cnn, normal
+from tests.nets import Net, cnn, normal, sentences
 
 IMAGES = normal(32, 3, 8, 8)
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.mark.parametrize(
@@ -98,3 +99,70 @@ def test_a_worker_killed_halfway(folder, scheduler):
     assert Path("killed").exists()
     assert stats.samples == 32
     assert scales(quantize("m.onnx", stats=stats, method="kl")) == scales(quantize("m.onnx", "d.npy", method="kl"))
+
+
+def varied(alpha=1.0, slope=0.1, inner=0.1, opset=17, shape=(32, 1), number="1", swapped=False):
+    """One wiring and the same bytes in every numeric constant. Each argument changes what it computes."""
+    net = Net(opset)
+    x = net.op("Gemm", net.input(["N", 32]), net.weight(32, 32), alpha=alpha, name="gemm")
+    x = net.op("Bend", x, domain="local", name="bend")
+    bodies = [net.body(), net.body()]
+    graphs = [bodies[0].graph(bodies[0].op("LeakyRelu", x, alpha=slope)), bodies[1].graph(bodies[1].op("Neg", x))]
+    x = net.op("If", True, then_branch=graphs[swapped], else_branch=graphs[not swapped])
+    x = net.op("Mul", x, net.op("ReduceMax", net.op("ReduceSum", np.ones(shape), [0])))
+    x = net.op("Mul", x, net.op("Cast", net.const(np.array([number], object)), to=onnx.TensorProto.FLOAT))
+    body = [onnx.helper.make_node("Elu", ["a"], ["b"], alpha=inner)]
+    function = onnx.helper.make_function("local", "Bend", ["a"], ["b"], body, [onnx.helper.make_opsetid("", opset)])
+    return net.model(net.dense(x, name="last"), domains=["local"], functions=[function])
+
+
+@pytest.fixture(scope="module")
+def varied_stats(tmp_path_factory):
+    path = tmp_path_factory.mktemp("stats") / "s"
+    onnxq.calibrate(varied(), normal(8, 32), shard=(1, 2)).save(path)
+    return path
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"alpha": 10.0}, {"slope": 9.0}, {"inner": 3.0}, {"swapped": True}),
+        *({"shape": (1, 32)}, {"number": "2"}, {"opset": 18}),
+    ],
+    ids=str,
+)
+def test_statistics_of_a_model_that_computes_other_values(varied_stats, change):
+    other = varied(**change)
+    assert "opset" in change or error_db(varied(), other, normal(8, 32)) < 20
+    with pytest.raises(onnxq.Error, match="another model"):
+        quantize(other, stats=varied_stats, **PLAIN)
+    with pytest.raises(onnxq.Error, match="another model"):
+        onnxq.merge([varied_stats, onnxq.calibrate(other, normal(8, 32), shard=(2, 2))])
+
+
+def test_statistics_fit_whatever_changes_no_value(varied_stats, tmp_path):
+    model = varied()
+    model.doc_string = model.graph.node[0].doc_string = model.functions[0].doc_string = "notes"
+    model.graph.node[0].name = model.functions[0].node[0].name = "renamed"
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=1024)
+    wanted = scales(quantize(varied(), normal(8, 32)[::2], **PLAIN))
+    assert scales(quantize(tmp_path / "m.onnx", stats=varied_stats, **PLAIN)) == wanted
+
+
+def test_saved_hashes_keep_fitting():
+    """The statistics hold both hashes of a saved `varied()`, and are never written again."""
+    wanted = scales(quantize(FIXTURES / "varied.onnx", normal(8, 32), **PLAIN))
+    found = scales(quantize(FIXTURES / "varied.onnx", stats=FIXTURES / "varied.stats", **PLAIN))
+    assert found == pytest.approx(wanted, rel=1e-4)
+
+
+def test_statistics_with_no_structure_hash_merge_with_those_that_have_one(tmp_path):
+    model = onnx.load(FIXTURES / "model.onnx")
+    onnxq.merge([FIXTURES / "v1.stats", onnxq.calibrate(model, sentences(4, 9))]).save(tmp_path / "s")
+    assert quantize(model, stats=tmp_path / "s", **PLAIN).summary.calibration_samples == 36
+    norm = next(node for node in model.graph.node if node.op_type == "LayerNormalization")
+    norm.attribute.append(onnx.helper.make_attribute("epsilon", 9.0))
+    with pytest.raises(onnxq.Error, match="another model"):
+        quantize(model, stats=tmp_path / "s", **PLAIN)

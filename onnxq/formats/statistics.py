@@ -1,6 +1,5 @@
 """Calibration statistics as a file: an `.npz` of plain integers, with a JSON header. It holds no pickle."""
 
-import hashlib
 import json
 import math
 import zipfile
@@ -15,7 +14,8 @@ import numpy as np
 from onnxq.data.samples import DataProfile
 from onnxq.errors import Error, one_line
 from onnxq.files import PathLike, require_writable, write_together
-from onnxq.graph.ir import Constant, Model
+from onnxq.formats.fingerprints import fingerprint, structure_fingerprint
+from onnxq.graph.ir import Model
 from onnxq.numerics.histogram import Histogram, Statistics
 
 FORMAT, VERSION = "onnxq-statistics", 1
@@ -47,13 +47,15 @@ class SavedStatistics:
     """Statistics with their origin: what `calibrate` and `merge` return, and `quantize` takes as `stats`."""
 
     fingerprint: str
-    """The hash of the model that they were measured on."""
+    """The hash of the wiring and constants of the model that they were measured on."""
     shards: Sequence[Shard]
     statistics: Statistics = field(repr=False)
     shapes: dict[str, Any]
     files_read: Sequence[Path] = ()
     left_over: int = 0
     """Samples at the end of the data that did not fill the model's fixed batch."""
+    structure: str | None = None
+    """The hash of all else that decides that model's values. None where the file has none."""
 
     @property
     def samples(self) -> int:
@@ -67,6 +69,14 @@ class SavedStatistics:
             return []
         return [f"{i}/{n}" for origin, n in sorted(sets) for i in range(1, n + 1) if (origin, i, n) not in present]
 
+    def require_model(self, source: Model) -> None:
+        """Refuse a model other than the one that they were measured on."""
+        if self.structure not in (None, structure_fingerprint(source)) or self.fingerprint != fingerprint(source):
+            raise Error(
+                f"the statistics are of another model than {source.label}, whose weights, nodes, attributes or opset "
+                "differ. Run `onnxq calibrate` on this one"
+            )
+
     def save(self, path: PathLike) -> None:
         require_writable([Path(path)], self.files_read)
         write_together({Path(path): self._write})
@@ -77,6 +87,7 @@ class SavedStatistics:
             "format": FORMAT,
             "version": VERSION,
             "model": self.fingerprint,
+            "structure": self.structure,
             "parts": sorted((asdict(shard) for shard in self.shards), key=lambda shard: list(shard.values())),
             "shapes": self.shapes,
             "histograms": {
@@ -121,9 +132,11 @@ def merge_stats(sources: Sequence[PathLike | SavedStatistics]) -> SavedStatistic
     if not every:
         raise Error("got no statistics, expected at least one file")
     first, first_label = every[0]
+    # A file with no hash of the structure agrees with any, so the others are compared with one that has it.
+    known, known_label = next((pair for pair in every if pair[0].structure is not None), every[0])
     for stats, label in every:
-        if stats.fingerprint != first.fingerprint:
-            raise Error(f"{label} is of another model than {first_label}. Merge only statistics of one model")
+        if stats.fingerprint != known.fingerprint or stats.structure not in (None, known.structure):
+            raise Error(f"{label} is of another model than {known_label}. Merge only statistics of one model")
         if stats.statistics.histograms.keys() != first.statistics.histograms.keys():
             raise Error(
                 f"{label} holds other tensors than {first_label}. Give --all-tensors to every shard, or to none"
@@ -137,19 +150,8 @@ def merge_stats(sources: Sequence[PathLike | SavedStatistics]) -> SavedStatistic
         total.merge(stats.statistics)
         seen.merge(DataProfile(shapes=stats.shapes))
     read = [path for one, _ in every for path in one.files_read]
-    return SavedStatistics(first.fingerprint, [shard for shard, _ in shards], total, seen.shapes, read)
-
-
-def fingerprint(source: Model) -> str:
-    """A hash of a model's wiring and constants, whatever its file's layout. Version 1 files depend on it."""
-    digest = hashlib.sha256()
-    wiring = ([node.kind, *(tensor.name for tensor in (*node.inputs, *node.outputs))] for node in source.nodes())
-    digest.update(json.dumps(sorted(wiring)).encode())
-    for name, tensor in sorted(source.tensors().items()):
-        if isinstance(tensor, Constant) and not tensor.values.dtype.hasobject:
-            digest.update(name.encode())
-            digest.update(np.ascontiguousarray(tensor.values).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
+    merged = [shard for shard, _ in shards]
+    return SavedStatistics(known.fingerprint, merged, total, seen.shapes, read, structure=known.structure)
 
 
 def _stats_of(header: dict[str, Any], counts: Any, path: Path) -> SavedStatistics:
@@ -162,4 +164,4 @@ def _stats_of(header: dict[str, Any], counts: Any, path: Path) -> SavedStatistic
     if start != len(counts):
         raise ValueError("its counts do not match its header")
     statistics.magnitudes = {name: math.inf if x is None else float(x) for name, x in header["magnitudes"].items()}
-    return SavedStatistics(header["model"], shards, statistics, header["shapes"], [path])
+    return SavedStatistics(header["model"], shards, statistics, header["shapes"], [path], 0, header.get("structure"))

@@ -5,7 +5,7 @@ from functools import partial
 
 from onnxq.errors import Error, quoted
 from onnxq.formats.metadata import read_metadata
-from onnxq.formats.statistics import SavedStatistics, fingerprint
+from onnxq.formats.statistics import SavedStatistics
 from onnxq.formats.table import Table
 from onnxq.graph.ir import Model
 from onnxq.numerics.histogram import Statistics
@@ -67,8 +67,7 @@ def calibrate_model(prepared: PreparedModel, split: DataSplit, saved: Saved = No
 
 
 def _fitting_statistics(source: Model, stats: SavedStatistics, needed: list[str]) -> Statistics:
-    if stats.fingerprint != fingerprint(source):
-        raise Error(f"the statistics are of another model than {source.label}. Run `onnxq calibrate` on this one")
+    stats.require_model(source)
     if missing := [name for name in needed if name not in stats.statistics.histograms]:
         raise Error(f"the statistics do not hold {quoted(missing, 3)}. Run `onnxq calibrate` with --all-tensors")
     return stats.statistics

@@ -13,7 +13,8 @@ from onnxq.data.samples import Selection
 from onnxq.errors import Error
 from onnxq.evaluation.criteria import Criteria
 from onnxq.evaluation.evaluator import Evaluator
-from onnxq.formats.statistics import SavedStatistics, Shard, fingerprint
+from onnxq.formats.fingerprints import fingerprint, structure_fingerprint
+from onnxq.formats.statistics import SavedStatistics, Shard
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import layers_of
 from onnxq.numerics.histogram import Statistics
@@ -66,7 +67,15 @@ def gather_stats(
     origin = f"{_digest(first):032x}-{samples.profile.used}"
     shard = Shard(index, count, statistics.samples, f"{hashed.digest % 2**128:032x}", origin)
     files, profile = [*source.files, *samples.files], samples.profile
-    return SavedStatistics(fingerprint(source), [shard], statistics, profile.shapes, files, profile.left_over)
+    return SavedStatistics(
+        fingerprint(source),
+        [shard],
+        statistics,
+        profile.shapes,
+        files,
+        profile.left_over,
+        structure_fingerprint(source),
+    )
 
 
 def _collect_hashed(model: Model, watched: Watched, batches: Iterable[Batch], runtime: Runtime) -> _HashedStatistics:
