@@ -12,6 +12,7 @@ from onnxq.graph.ir import Model
 from onnxq.numerics.arrays import Array, along
 
 _KEY, _VERSION = "onnxq", 1
+_CORRECTIONS = "corrections"
 ShapeRanges = Mapping[str, tuple[list[int], list[int]]]
 """The least and the greatest length along each axis of each input."""
 
@@ -29,14 +30,29 @@ class ChannelTransform:
         return values * along(self.factor, self.axis, values.ndim) + along(self.shift, self.axis, values.ndim)
 
     def to_json(self) -> list[Any]:
-        packed = base64.b64encode(np.array([self.factor, self.shift], "<f4").tobytes()).decode()
-        return [self.origin, self.axis, packed]
+        return [self.origin, self.axis, _packed(np.array([self.factor, self.shift]))]
 
 
 def write_metadata(model: Model, **entries: Any) -> None:
-    """Replace onnxq's entry in a model."""
+    """Replace onnxq's entry in a model. Its corrections stay, as they are part of the model's biases."""
+    kept = {key: value for key, value in read_metadata(model).items() if key == _CORRECTIONS}
     remove_metadata(model)
-    model.header.metadata_props.add(key=_KEY, value=json.dumps({"version": _VERSION, **entries}))
+    model.header.metadata_props.add(key=_KEY, value=json.dumps({"version": _VERSION, **kept, **entries}))
+
+
+def record_corrections(model: Model, corrections: Mapping[str, Array]) -> None:
+    """Note, by layer, the part of its bias that offsets the rounding of a Q node, and is wrong without that node."""
+    if corrections:
+        packed = {name: _packed(shift) for name, shift in {**recorded_corrections(model), **corrections}.items()}
+        write_metadata(model, **read_metadata(model) | {_CORRECTIONS: packed})
+
+
+def recorded_corrections(model: Model) -> dict[str, Array]:
+    """What `record_corrections` noted, or nothing if that is damaged."""
+    try:
+        return {name: _unpacked(text) for name, text in read_metadata(model).get(_CORRECTIONS, {}).items()}
+    except (AttributeError, TypeError, ValueError):
+        return {}
 
 
 def remove_metadata(model: Model) -> None:
@@ -64,6 +80,14 @@ def recorded_profile(model: Model) -> tuple[dict[str, Any], dict[str, list[int]]
 def changed_tensors(model: Model) -> dict[str, ChannelTransform]:
     """The layer outputs that rewrites changed, each with its transform."""
     return {
-        name: ChannelTransform(origin, axis, *np.frombuffer(base64.b64decode(packed), "<f4").reshape(2, -1))
+        name: ChannelTransform(origin, axis, *_unpacked(packed).reshape(2, -1))
         for name, (origin, axis, packed) in read_metadata(model).get("changed", {}).items()
     }
+
+
+def _packed(values: Array) -> str:
+    return base64.b64encode(values.astype("<f4").tobytes()).decode()
+
+
+def _unpacked(text: str) -> Array:
+    return np.frombuffer(base64.b64decode(text), "<f4")

@@ -9,6 +9,7 @@ from onnxq.numerics.number_format import NumberFormat
 
 # Far enough above float32's smallest normal number that a product of two scales is still normal.
 SMALLEST_SCALE = 1e-18
+_SPARE_LEVEL = 0.25  # well under half a level, as a value may still be rounded to FP16
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,12 @@ class Scale:
         """The values as levels, before rounding."""
         broadcast = self.granularity.broadcast
         return values / broadcast(self.step, values.ndim) + broadcast(self.zero_point, values.ndim)
+
+    def covers(self, values: Array) -> bool:
+        """Whether no value comes near to rounding past the format's first or last level."""
+        others = self.granularity.shared_axes(values.ndim)
+        low, high = (self.in_levels(end(values, others, keepdims=True)) for end in (np.min, np.max))
+        return bool(low.min() >= self.format.low - _SPARE_LEVEL and high.max() <= self.format.high + _SPARE_LEVEL)
 
     def quantize(self, values: Array) -> Array:
         """QuantizeLinear's arithmetic: halves round to even, and what lies outside the range saturates."""

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from onnxq.formats.metadata import record_corrections
 from onnxq.formats.table import TableRow
 from onnxq.graph.ir import FLOAT32, Graph, Model, Node, Tensor
 from onnxq.graph.layers import Layer
@@ -26,18 +27,24 @@ def emit(prepared: Model, plan: Plan, solution: Solution, recipe: Recipe) -> tup
     """A quantized copy of the model, and a row for each quantizer that was added."""
     model = prepared.copy()
     writer, nodes = _Writer(model), model.nodes_by_name()
+    corrections: dict[str, Array] = {}
     for layer in plan.int8_layers(model):
         if layer.weight_index is None or not layer.has_float_weight:
             continue
-        weight = solution.weights[layer.node.name]
-        if layer.node.name in solution.bias_shifts:
-            add_bias(model, layer, solution.bias_shifts[layer.node.name])
+        name, as_pair = layer.node.name, recipe.weights == "pair"
+        weight = solution.weights[name]
+        if name in solution.bias_shifts:
+            # Taking the Q nodes out undoes the input's rounding, and the weight's only where a Q does that too.
+            undone = solution.bias_shifts if as_pair and _q_finds(weight, layer.weight) else solution.input_shifts
+            corrections |= {name: undone[name]} if name in undone and undone[name].any() else {}
+            add_bias(model, layer, solution.bias_shifts[name])
         if target_named(recipe.target).quantizes_bias and layer.data.name in solution.activations:
             _quantize_bias(writer, layer, weight.scale, solution.activations[layer.data.name])
-        writer.weight(layer.node, layer.weight_index, weight, as_pair=recipe.weights == "pair")
+        writer.weight(layer.node, layer.weight_index, weight, as_pair)
     for name, sites in plan.sites.items():
         for site in sites:
             writer.activation(nodes[site.node], site.index, solution.activations[name])
+    record_corrections(model, corrections)
     model.tidy()
     order = {name: position for position, name in enumerate(nodes)}
     return model, sorted(writer.rows(), key=lambda row: (order[row.consumers[0]], row.kind))
@@ -49,6 +56,11 @@ def store_as_pair(model: Model, dequantizer: Node, values: Array) -> None:
     levels = model.variable(f"{stored.name}_levels", stored.dtype, stored.shape)
     operands = [model.constant(f"{stored.name}_float", values), *dequantizer.inputs[1:]]
     dequantizer.set_input(0, model.add(dequantizer.graph, "QuantizeLinear", operands, levels, **dequantizer.attrs))
+
+
+def _q_finds(weight: QuantizedWeight, values: Array) -> bool:
+    """Whether a Q finds a weight's levels from its own values. A Q saturates only at the ends of its type."""
+    return weight.is_nearest and weight.scale.method == "max" and weight.scale.covers(values)
 
 
 def _quantize_bias(writer: "_Writer", layer: Layer, weight: Scale, data: Scale) -> None:
@@ -84,9 +96,9 @@ class _Writer:
             if not as_pair:
                 levels = self._model.constant(f"{tensor.name}_quantized", _stored(weight.levels, scale.format))
                 self._made[key] = self._dequantize(node.graph, tensor, levels, self._operands(tensor, scale), scale)
-            elif weight.is_nearest and scale.method == "max":
+            elif _q_finds(weight, tensor.values):
                 self._made[key] = self._pair(node.graph, tensor, tensor, scale)
-            else:  # a Q would not find these levels from the weight itself
+            else:
                 rounded = self._model.constant(f"{tensor.name}_rounded", scale.dequantize(weight.levels))
                 self._made[key] = self._pair(node.graph, tensor, rounded, scale)
         self._connect(node, index, key, "weight", scale, weight)

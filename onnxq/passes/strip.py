@@ -3,10 +3,11 @@
 import numpy as np
 
 from onnxq.errors import Error
-from onnxq.formats.metadata import remove_metadata
+from onnxq.formats.metadata import recorded_corrections, remove_metadata
 from onnxq.graph.functions import inline_local_functions
 from onnxq.graph.ir import Constant, Model, Node, Tensor, redirect
-from onnxq.graph.layers import INTEGER_LAYERS, LAYER_OPS, QUANTIZER_OPS
+from onnxq.graph.layers import INTEGER_LAYERS, LAYER_OPS, QUANTIZER_OPS, as_layer
+from onnxq.graph.linear import add_bias, channel_counts, is_linear_map
 from onnxq.graph.quantizers import dequantized_weight, quantizer_of
 from onnxq.graph.shapes import infer_shapes
 from onnxq.passes.prepare.constants import fold_constants, remove_no_ops
@@ -36,8 +37,20 @@ def strip_quantizers(source: Model) -> Model:
         )
     infer_shapes(model)
     remove_no_ops(model)
+    _undo_corrections(model)
     remove_metadata(model)
     return model
+
+
+def _undo_corrections(model: Model) -> None:
+    """Take out of the biases what offset the Q nodes' mean rounding error. Without them, it is an error itself."""
+    nodes = model.nodes_by_name()
+    for name, shift in recorded_corrections(model).items():
+        if name in nodes and nodes[name].kind in LAYER_OPS:  # another tool may have edited the model since
+            layer = as_layer(nodes[name])
+            if is_linear_map(layer) and channel_counts(layer)[1] == shift.size:
+                add_bias(model, layer, -shift)
+    model.tidy()
 
 
 def _bypass(model: Model, first: Node, last: Node) -> Tensor:
