@@ -16,11 +16,14 @@ from tests.helpers import (
     constants,
     error_db,
     float_layers,
+    inner_values,
     makers,
     ops,
     quantize,
     rows,
+    run,
     scales,
+    sqnr,
     with_constants,
 )
 from tests.nets import F32, Net, cnn, mlp, normal, pair, sentences, transformer
@@ -197,3 +200,53 @@ def test_drift_is_reported_and_refreshing_mends_it(folder):
 def test_a_table_of_another_architecture(other, message):
     with pytest.raises(onnxq.Error, match=f"another architecture.*{message}"):
         quantize(other, scales=quantize(mlp(), normal(8, 32), **PLAIN).table)
+
+
+@pytest.mark.parametrize(("bits", "high"), [(5, 15), (8, 127)])
+def test_a_pair_stays_within_the_frozen_levels(bits, high):
+    data = normal(32, 32)
+    table = quantize(mlp(), data, weight_bits=bits, **PLAIN).table
+    grown = with_constants(mlp(), lambda _, values: 1.5 * values)
+    stored, paired = (quantize(grown, scales=table, weights=form) for form in ("int8", "pair"))
+    step = F32(scales(table, "weight")["w0"])[:, None]
+    levels = inner_values(paired.model, data, ["w0_quantized"])["w0_quantized"]
+    np.testing.assert_array_equal(levels, np.rint(constants(grown)["w0"] / step).clip(-high, high))
+    assert error_db(stored.model, paired, data) > 100
+
+
+@pytest.mark.parametrize("options", [{}, {"asymmetric": True}, {"per_tensor_weights": True}], ids=str)
+def test_drifted_weights_are_clipped_for_onnxruntime(options):
+    data = normal(32, 32)
+    first = quantize(mlp(), data, target="onnxruntime", **options, **PLAIN)
+    assert not any(drift.matters for drift in quantize(mlp(), scales=first.table).summary.drifts)
+    row = rows(first, "weight")["w0"]
+    for growth, table in ((1.01, first.table), (1.01, onnxq.table(first.model)), (1.5, first.table)):
+        tuned = with_constants(mlp(), lambda _, values, growth=growth: growth * values)
+        result = quantize(tuned, scales=table)
+        wanted = np.rint(constants(tuned)["w0"] / F32(row["scale"]).reshape(-1, 1)) + np.c_[row["zero_point"]]
+        np.testing.assert_array_equal(constants(result.model)["w0_quantized"], wanted.clip(-64, 64))
+        assert result.summary.drifts[0].clipped_percent == pytest.approx(100 * np.mean(np.abs(wanted) > 64))
+        assert sqnr(run(result.model, data)[0], run(result.model, data, exact=False)[0]) > 40
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "pair"}, {"target": "onnxruntime"}], ids=str)
+def test_strip_undoes_the_correction_for_an_inputs_rounding(options):
+    """Nearly every input is one value between two levels, so its rounding error is nearly all bias."""
+    net = Net()
+    model = net.model(net.dense(net.input(["N", 32]), name="fc"))
+    data, recipe = 1.25 + 0.01 * normal(256, 32), {"overrides": [{"tensor": "x", "amax": 127.0}], "refine": "fast"}
+    result = quantize(model, data, **recipe, **options)
+    stripped = onnxq.strip(result.model)
+    assert error_db(model, stripped, data) >= error_db(model, result, data) > 35
+    assert not stripped.metadata_props
+
+
+@pytest.mark.parametrize("refine", ["fast", "full"])
+def test_strip_undoes_the_correction_for_a_pairs_rounding(refine):
+    """Far from zero, the inputs are centred, and the bias then makes up for much of the weight's rounding."""
+    net = Net()
+    model = net.model(net.conv(net.op("Relu", net.conv(net.input(["N", 16, 4, 4]), 16, 16, 1)), 16, 16, 1))
+    data = normal(48, 16, 4, 4) + 3
+    result = quantize(model, data, target="tensorrt8", refine=refine)
+    least = 100 if refine == "fast" else error_db(model, result, data)  # `fast` leaves the float weights whole
+    assert error_db(model, onnxq.strip(result.model), data) > least

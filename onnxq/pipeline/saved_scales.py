@@ -1,6 +1,7 @@
 """Applying a saved scale table, or a TensorRT calibration cache, to a model."""
 
-from dataclasses import fields, replace
+from collections.abc import Container
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,27 +10,47 @@ from onnxq.formats.table import Table, TableRow
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import Layer
 from onnxq.numerics.arrays import largest_magnitude
+from onnxq.numerics.integer_format import PACKED_BITS
 from onnxq.numerics.scale import Scale
 from onnxq.passes.existing import existing_scales
 from onnxq.passes.plan import Plan, make_plan
 from onnxq.passes.refine.rewriting import apply_rewrites
 from onnxq.passes.solve import FrozenScales
-from onnxq.recipe import Recipe
+from onnxq.recipe import Recipe, is_given
 from onnxq.results.summary import Drift
 from onnxq.search.candidate import Candidate, PlannedModel
 from onnxq.targets import target_named
 
 _NOT_IN_TABLE = "the table has no scale for its input"
 _INHERITED = (
-    *("target", "weight_scale", "per_tensor_weights", "asymmetric", "weight_bits", "activation_bits"),
-    *("include", "quantize_tensor", "output_mask", "judge_output", "overrides"),
+    *("target", "method", "percentile", "kl_variant", "global_scale", "asymmetric", "activation_bits"),
+    *("weight_scale", "per_tensor_weights", "weight_bits", "output_mask", "judge_output"),
 )
+_ADDED_TO = ("include", "quantize_tensor", "overrides")
+
+
+def table_settings(table: Table) -> Recipe:
+    """The settings that a table's scales were made with, as far as it tells."""
+    settings = {key: table.recipe[key] for key in (*_INHERITED, *_ADDED_TO) if key in table.recipe}
+    settings.setdefault("target", "onnxruntime")  # it may then be for any, and this one takes every width
+    if any(row.kind == "weight" and row.dtype.endswith("int4") for row in table.rows):
+        settings.setdefault("weight_bits", PACKED_BITS)  # which is what raises the opset for them
+    try:
+        return Recipe(**settings)
+    except Error as refusal:
+        raise Error(f'{table.label}, under "recipe": {refusal}') from None
 
 
 def inherit_settings(recipe: Recipe, table: Table) -> Recipe:
-    """The recipe with the table's settings for placement and storage, wherever it has the default."""
-    unset = {field.name for field in fields(Recipe) if getattr(recipe, field.name) == field.default}
-    taken = {key: table.recipe[key] for key in _INHERITED if key in table.recipe and key in unset}
+    """The recipe with the table's setting for each option that was not given. Its lists add to the table's."""
+    recorded = table_settings(table)
+    if recipe.target != table.recipe.get("target", recipe.target) and is_given(recipe, "target"):
+        _require_target(table, recipe.target)
+    known = {*table.recipe, *(() if recipe.refresh_weight_scales else ["weight_bits"])}
+    taken = {key: getattr(recorded, key) for key in _INHERITED if key in known and not is_given(recipe, key)}
+    for key in _ADDED_TO:
+        own = getattr(recipe, key)
+        taken[key] = [*(entry for entry in getattr(recorded, key) if entry not in own), *own]
     return replace(recipe, **taken, refine=recipe.refine or "none")
 
 
@@ -38,16 +59,25 @@ def plan_from_table(prepared: Model, recipe: Recipe, table: Table) -> PlannedMod
     if table.unrecorded_rewrites:
         raise Error(f"{table.label} was read out of a smoothed model, and lacks the factors. Give its .scales.json")
     is_cache = all(row.method == "cache" for row in table.rows)
-    rows = [row for row in table.rows if row.dtype != "int32" and (row.consumers or is_cache or row.kind == "weight")]
+    asked = {*recipe.quantize_tensor, *(x.tensor for x in recipe.overrides if x.quantize)}
+    rows = [row for row in table.rows if row.consumers or is_cache or row.kind == "weight" or row.name in asked]
+    rows = [row for row in rows if row.dtype != "int32"]
     activations = [row for row in rows if row.kind == "activation"]
     tensors = prepared.tensors()
     _require_same(table, prepared, [] if is_cache else [row.name for row in activations if row.name not in tensors], [])
     model, transforms = apply_rewrites(prepared, table.rewrites)
     # The table's own placement wins over the rules, which may have left some of its layers in float.
-    placed = replace(recipe, overrides=[*_inclusions(model, rows), *recipe.overrides])
+    inclusions, tensors = _inclusions(model, rows), model.tensors()
+    kept = [name for name in recipe.quantize_tensor if name in tensors]  # a rewrite renames what it changes
+    placed = replace(recipe, overrides=[*inclusions, *recipe.overrides], quantize_tensor=kept)
     whole = make_plan(model, placed, table.float_layers or {})
-    scales = existing_scales(model) | _activation_scales(model, whole, activations, recipe, table.label)
-    missing = dict.fromkeys((name for name in whole.sites if name not in scales), _NOT_IN_TABLE)
+    own, ranged = existing_scales(model), set[str]()
+    if any(x.amax for x in recipe.overrides):
+        recorded = replace(placed, overrides=[*inclusions, *table_settings(table).overrides])
+        ranged = _given_new_ranges(model, whole, make_plan(model, recorded, table.float_layers or {}), own)
+    scales = own | _activation_scales(model, whole, activations, recipe, table.label)
+    scales = {name: scale for name, scale in scales.items() if name not in ranged}
+    missing = {name: _NOT_IN_TABLE for name in whole.sites if name not in scales and name not in ranged}
     plan = make_plan(model, placed, table.float_layers or {}, missing, within=whole)
     layers = [layer for layer in plan.int8_layers(model) if layer.has_float_weight]
     uncovered = [layer.name for layer in plan.layers if layer.float_reason == _NOT_IN_TABLE]
@@ -81,6 +111,16 @@ def _inclusions(model: Model, rows: list[TableRow]) -> list[dict[str, object]]:
     return [{"nodes": name, "quantize": True} for name in names]
 
 
+def _given_new_ranges(model: Model, plan: Plan, recorded: Plan, own: Container[str]) -> set[str]:
+    """The activations whose `amax` wins over the table. One that the table was made with is in its scales already.
+
+    An `amax` is in the source's units, so it cannot apply to a rewritten tensor. A model's own scales never change.
+    """
+    tensors, before = model.tensors(), {name: group.amax for group in recorded.groups for name in group.tensors}
+    changed = [x.tensors for x in plan.groups if x.amax and any(before.get(name) != x.amax for name in x.tensors)]
+    return {name for names in changed if not any(tensors[x].origin or x in own for x in names) for name in names}
+
+
 def _activation_scales(model: Model, plan: Plan, rows: list[TableRow], recipe: Recipe, label: str) -> dict[str, Scale]:
     by_name: dict[str, list[tuple[TableRow, Scale]]] = {}
     for row in rows:
@@ -99,7 +139,7 @@ def _weight_scales(model: Model, layers: list[Layer], table: Table, recipe: Reci
     """Each layer's weight scales: by the layer's name, since exporters renumber weights, else by the weight's."""
     rows = [row for row in table.rows if row.kind == "weight" and row.dtype != "int32"]
     by_layer, by_name = {name: row for row in rows for name in row.consumers}, {row.name: row for row in rows}
-    scales, misfits = {}, []
+    scales, misfits, is_own_target = {}, [], table.recipe.get("target") == recipe.target
     for layer in layers:
         row = by_layer.get(layer.node.name) or by_name.get(layer.weight_tensor.name)
         if row is not None:
@@ -107,13 +147,34 @@ def _weight_scales(model: Model, layers: list[Layer], table: Table, recipe: Reci
             fits = scale.axis is None or layer.weight_tensor.dim(scale.axis) == scale.step.size
             if not fits or row.shape not in (None, shape):
                 misfits.append(f"{row.name!r} is {shape}, not {row.shape or f'{scale.step.size} channels'}")
-            scales[layer.node.name] = scale
+            scales[layer.node.name] = _within_target(scale, layer, recipe) if is_own_target else scale
         elif table.float_layers is not None and rows:
             misfits.append(f"{layer.weight_tensor.name!r} is not in the table")
     if misfits:
         more = f", and {len(misfits) - 5} more" if len(misfits) > 5 else ""
         raise Error(f"{table.label} is for another architecture than {model.label}: {'; '.join(misfits[:5])}{more}")
     return scales
+
+
+def _within_target(scale: Scale, layer: Layer, recipe: Recipe) -> Scale:
+    """The scale with only the levels that the target gives such a weight. A row holds its width, but not these."""
+    stored = scale.format
+    allowed = target_named(recipe.target).weight_spec(layer, stored.bits, stored.asymmetric, True).format
+    if stored.dtype != allowed.dtype:
+        return scale
+    return replace(scale, format=replace(stored, low=max(stored.low, allowed.low), high=min(stored.high, allowed.high)))
+
+
+def _require_target(table: Table, target: str) -> None:
+    """Refuse a table that was made for another target, in a format that this one cannot run."""
+    rows = [row for row in table.rows if row.consumers and row.dtype != "int32"]
+    misfit = next((row for row in rows if row.dtype != "int8" or np.any(row.zero_point)), None)
+    if misfit is not None and target_named(target).symmetric_int8_only:
+        made_for = table.recipe["target"]
+        raise Error(
+            f"{table.label} was made for the target {made_for!r}: {misfit.name!r} is not symmetric int8, which the "
+            f"target {target!r} needs. Use --target {made_for}, or calibrate again with --data and no --scales"
+        )
 
 
 def _runnable(row: TableRow, scale: Scale, recipe: Recipe, label: str) -> Scale:

@@ -1,9 +1,10 @@
 """The user's choices for one quantization."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import InitVar, asdict, dataclass, fields, replace
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from onnxq.errors import Error, quoted
 from onnxq.files import PathLike
@@ -17,6 +18,11 @@ REFINEMENTS = ("full", "fast", "none")
 WEIGHT_SCALES = ("max", "mse", "power2")
 _NAME_LISTS = ("exclude", "include", "exclude_op", "quantize_tensor", "judge_output")
 _SWITCHES = ("per_tensor_weights", "refresh_weight_scales", "all_tensors", "asymmetric", "set_aside")
+# Every recipe that onnxq has written lists these. An option added later must stay out, as older files lack it.
+_ALWAYS_WRITTEN = frozenset(
+    ("target", "method", "percentile", "kl_variant", "global_scale", "weight_scale", "weight_bits", "activation_bits")
+) | {"per_tensor_weights", "refresh_weight_scales", "all_tensors", "asymmetric", "set_aside"}
+_EVERY_OPTION = "*"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +41,7 @@ class Override:
     """With `quantize = false`: every other scale is chosen as if these nodes were INT8."""
 
     def __post_init__(self) -> None:
+        validation.make_plain(self)
         subjects = [value for value in (self.nodes, self.op, self.tensor) if value is not None]
         if len(subjects) != 1 or not isinstance(subjects[0], str):
             raise Error(f"override: got {quoted(subjects)}, expected one name, under `nodes`, `op` or `tensor`")
@@ -64,6 +71,8 @@ class Override:
 class Recipe:
     """The options of one quantization, named as their flags are. None takes the default that suits the rest."""
 
+    _given: InitVar[tuple[str, ...]] = ()
+    """The options that were passed. It is no field, so `==` and `asdict` leave it out, but `replace` passes it on."""
     target: str = "tensorrt"
     method: str = "auto"
     percentile: float = 99.99
@@ -90,7 +99,17 @@ class Recipe:
     overrides: Sequence[Any] = ()
     """Dicts with the keys of a recipe file's `[[override]]`."""
 
-    def __post_init__(self) -> None:
+    def __new__(cls, *_: Any, **options: Any) -> Self:
+        """Note which options were passed, which `__init__` cannot tell from their defaults."""
+        # `replace` passes its changes, and then all else in the order of declaration, where `_given` is first.
+        passed = set(takewhile(lambda name: name != "_given", options))
+        passed = {_EVERY_OPTION} if passed >= _ALWAYS_WRITTEN else passed
+        recipe = super().__new__(cls)
+        object.__setattr__(recipe, "_given", tuple(sorted(passed.union(options.get("_given", ())))))
+        return recipe
+
+    def __post_init__(self, _given: tuple[str, ...]) -> None:
+        validation.make_plain(self)
         target = target_named(self.target)
         validation.require_choice("method", self.method, METHODS)
         validation.require_choice("kl_variant", self.kl_variant, KL_VARIANTS)
@@ -126,7 +145,19 @@ class Recipe:
     @staticmethod
     def load(path: PathLike, **changes: Any) -> "Recipe":
         """Read a TOML recipe. `changes` win over it, and lists of names add to its own."""
-        return read_recipe(Path(path), changes, Recipe, override_of)
+        recipe = read_recipe(Path(path), changes, Recipe, override_of)
+        return replace(recipe, **{option: getattr(recipe, option) for option in changes})  # so that they are named
+
+
+def is_given(recipe: Recipe, option: str) -> bool:
+    """Whether the user gave an option a value, even its default one: by a flag, in a file or in Python."""
+    is_listed = _EVERY_OPTION in vars(recipe)["_given"]
+    return is_named(recipe, option) or getattr(recipe, option) != (None if is_listed else getattr(Recipe, option))
+
+
+def is_named(recipe: Recipe, option: str) -> bool:
+    """Whether an option was given on its own, and not just by a recipe that lists them all, as onnxq's own do."""
+    return option in vars(recipe)["_given"] and getattr(recipe, option) is not None
 
 
 def override_of(entry: Any) -> Override:
@@ -140,14 +171,19 @@ def override_of(entry: Any) -> Override:
 
 
 def with_defaults(recipe: Recipe | None, has_data: bool = True, scales_given: bool = False) -> Recipe:
-    """The recipe with every None replaced by what it stands for."""
+    """The recipe with every None replaced by what it stands for. Like a file that onnxq writes, it gives all."""
     recipe = checked_recipe(recipe)
     target = target_named(recipe.target)
     if recipe.refine not in (None, "none") and not has_data:
         raise Error(f"--refine {recipe.refine} needs samples. Give --data, or use --refine none")
     refine = recipe.refine or ("full" if has_data and recipe.method == "auto" else "none")
     remainder = recipe.remainder or ("fp32" if scales_given else target.remainders[0])
-    return replace(recipe, refine=refine, remainder=remainder, weights=recipe.weights or target.weight_forms[0])
+    filled: dict[str, Any] = {
+        "refine": refine,
+        "remainder": remainder,
+        "weights": recipe.weights or target.weight_forms[0],
+    }
+    return Recipe(**{field.name: getattr(recipe, field.name) for field in fields(Recipe)} | filled)
 
 
 def checked_recipe(recipe: Recipe | None) -> Recipe:

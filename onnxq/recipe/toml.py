@@ -11,7 +11,7 @@ import tomli_w
 
 from onnxq.errors import Error, one_line
 from onnxq.files import read_text
-from onnxq.recipe.validation import require_known_keys
+from onnxq.recipe.validation import plain, require_known_keys
 
 VERSION = 1
 Settings = TypeVar("Settings")
@@ -44,7 +44,7 @@ def read_recipe(
     for key, value in changes.items():
         own = entries.get(key, [])
         listed = own if isinstance(own, list) else [own]
-        entries[key] = [*listed, *value] if isinstance(value, list | tuple) else value
+        entries[key] = [*listed, *value] if isinstance(plain(value), list) else value
     with _located(path, lines, 0):
         require_known_keys(entries, kind)
         return kind(**entries)

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
+import numpy as np
+
 from onnxq.errors import Error, nearest, quoted
 
 _LARGEST_RANGE = 1e30
@@ -16,6 +18,21 @@ def require_known_keys(entries: Mapping[str, Any], kind: type) -> None:
     for key in entries:
         if key not in known:
             raise Error(f"got the unknown key {key!r}. The nearest: {nearest(str(key), known)}")
+
+
+def plain(value: Any) -> Any:
+    """The value with numpy's scalars and arrays as Python's own types, which JSON and TOML can hold."""
+    if isinstance(value, np.floating):
+        return float(value)  # `tolist` leaves a long double as it is
+    if isinstance(value, np.generic | np.ndarray):
+        return plain(value.tolist())
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def make_plain(settings: Any) -> None:
+    """Apply `plain` to each field of a frozen dataclass that is being made."""
+    for field in fields(settings):
+        object.__setattr__(settings, field.name, plain(getattr(settings, field.name)))
 
 
 def is_number(value: Any) -> bool:
