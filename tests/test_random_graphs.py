@@ -1,10 +1,11 @@
 """Any valid graph gives a valid model that passes `check`, stays near FP32, and is the same every time."""
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import error_db, quantize
+from tests.helpers import error_db, quantize, run, sqnr
 from tests.nets import F32, Net, normal
 
 # Each keeps the shape [N, 16, 4, 4]. `a` and `b` are earlier tensors, perhaps the same one.
@@ -59,3 +60,17 @@ def test_random_graphs(recipe, steps, seed, opset):
     result = quantize(model, data, **recipe)
     assert error_db(model, result, normal(16, 16, 4, 4, seed=1000)) > 20
     assert quantize(model, data, **recipe).model.SerializeToString() == result.model.SerializeToString()
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_plain_session_is_as_good_on_random_graphs(seed):
+    net = Net(17, seed)
+    usual = net.weight
+    net.weight = lambda *shape, **depth: usual(*shape, **depth) * F32(net.random.choice([1, 0.02]) if shape[1:] else 1)
+    tensors = [net.input(["N", 16, 4, 4])]
+    for kind in ("conv", *net.random.choice(list(STEPS), 6), "concat", "Tanh"):
+        tensors.append(STEPS[kind](net, tensors[-1], tensors[net.random.integers(len(tensors))]))
+    model, data = net.model(tensors[-1]), np.abs(normal(48, 16, 4, 4, seed=seed))
+    result = quantize(model, data[:32], method="max", target="tensorrt" if seed % 3 else "onnxruntime")
+    plain_db = sqnr(run(model, data[32:])[0], run(result.model, data[32:], exact=False)[0])
+    assert plain_db > error_db(model, result, data[32:]) - 1

@@ -12,6 +12,7 @@ from onnxq.graph.layers import LAYER_OPS
 from onnxq.graph.linear import bias_add
 from onnxq.graph.load import release_sidecars
 from onnxq.graph.shapes import clear_conflicting_axis_names
+from onnxq.passes.barriers import add_barriers
 from onnxq.passes.existing import existing_rows
 from onnxq.passes.refine.rewriting import apply_rewrites
 from onnxq.pipeline.preparation import PreparedModel
@@ -68,6 +69,7 @@ def _finalize(model: Model, candidate: Candidate) -> None:
         from onnxq.passes.half import convert_to_half  # scipy.sparse takes long to import
 
         convert_to_half(model, candidate.statistics.magnitudes)
+    add_barriers(model)
     model.header.ir_version = min(model.header.ir_version, highest_ir_version())
 
 
