@@ -19,6 +19,7 @@ from onnxq.graph.to_proto import skeleton
 
 Feed = Mapping[str, Any]
 _CPU = "CPUExecutionProvider"
+EXACT_OPTION = "session.disable_quant_qdq"
 _FATAL_ONLY = 4  # failures reach the user as one Error, not also as a log line
 _RANDOM_SEED = 1.0
 MOST_WHOLE_NODES, SECTION_NODES = 4000, 1000
@@ -51,10 +52,11 @@ class Session:
     """A model that is ready to run.
 
     Q/DQ is computed as the ONNX spec defines it, never by fused integer kernels, which can saturate on AVX2.
+    Without `exact`, onnxruntime rewrites and fuses Q/DQ as it does for a user who sets no option.
     """
 
-    def __init__(self, model: Model, runtime: Runtime, optimized: bool = True) -> None:
-        self._label = model.label
+    def __init__(self, model: Model, runtime: Runtime, optimized: bool = True, exact: bool = True) -> None:
+        self._label, self._exact = model.label, exact
         self._outputs = [tensor.name for tensor in model.graph.outputs]
         self._sections = [self._start(section, runtime, optimized) for section in _sections(model)]
 
@@ -74,7 +76,7 @@ class Session:
         proto, arrays = skeleton(model, as_declared=False)
         proto.ir_version = min(proto.ir_version, highest_ir_version())
         _seed_random_ops(proto.graph)
-        options = _options(runtime, optimized)
+        options = _options(runtime, optimized, self._exact)
         # onnxruntime reads these in place while it builds the session, so they must outlive that.
         values = [ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array)) for array in arrays.values()]
         options.add_external_initializers(list(arrays), values)
@@ -110,10 +112,11 @@ def _sections(model: Model) -> Iterable[Model]:
     return (sections.model(index, index) for index in range(len(sections)))
 
 
-def _options(runtime: Runtime, optimized: bool) -> Any:
+def _options(runtime: Runtime, optimized: bool, exact: bool = True) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, runtime.threads
-    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    if exact:
+        options.add_session_config_entry(EXACT_OPTION, "1")
     # Threads that spin between runs would take the cores from numpy, which works on the results.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimized:

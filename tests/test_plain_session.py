@@ -1,0 +1,177 @@
+"""What onnxruntime makes of a file when the user sets no option."""
+
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxq
+from onnxq.data.batch import Batch
+from onnxq.graph.load import load
+from onnxq.pipeline.plain_session import plain_session_warnings
+from onnxq.runtime.session import Runtime
+from tests.helpers import error_db, ops, quantize, run, sqnr
+from tests.nets import F32, ZERO, Net, cnn, normal, value
+
+DATA = np.random.default_rng(0).random((40, 16, 4, 4), F32)
+SEEN, UNSEEN = DATA[:32], DATA[32:]
+OPTION = 'add_session_config_entry("session.disable_quant_qdq", "1")'
+
+
+@cache
+def has_exact_integer_kernels():
+    """Not so on an x86 CPU without VNNI."""
+    net = Net()
+    product = net.op("MatMulInteger", net.input([4, 64], dtype=np.uint8), np.full((64, 16), 127, np.int8))
+    return (run(net.model(value(product, None, np.int32)), np.full((4, 64), 255, np.uint8))[0] == 64 * 127 * 255).all()
+
+
+def faint(net, x, op="Conv", factor=0.02):
+    """A layer whose bias is many times its weights."""
+    shape = (16, 16) if op in ("Gemm", "MatMul") else (16, 16, 1, 1)
+    weight, bias = net.weight(*shape) * F32(factor), 1 + net.weight(16)
+    return net.op("Add", net.op(op, x, weight), bias) if op == "MatMul" else net.op(op, x, weight, bias)
+
+
+def rows_of(net, x):
+    return net.op("Reshape", x, [-1, 16])
+
+
+def pooled(net, x):
+    return net.op("MaxPool", x, kernel_shape=[2, 2])
+
+
+def in_branches(net, x):
+    first, second = (body.graph(body.conv(faint(body, x), 16, 16)) for body in (net.body(), net.body()))
+    return net.op(
+        "If", net.op("Greater", net.op("ReduceSum", x, keepdims=0), 0.0), then_branch=first, else_branch=second
+    )
+
+
+def with_float_layer(net, x):
+    """Its first filter, which nothing reads, would leave no steps for the others."""
+    weight = net.weight(16, 16, 1, 1)
+    weight[0] *= -100 * np.sign(weight[0])
+    x = net.op("Conv", net.op("Relu", net.conv(x, 16, 16)), weight, name="kept")
+    return net.op("Tanh", net.conv(net.op("Relu", x), 16, 16))
+
+
+AT_RISK = {
+    "relu": (lambda n, x: n.conv(n.op("Relu", faint(n, x)), 16, 16), {}),
+    "pairs": (lambda n, x: n.conv(n.op("Clip", faint(n, x), 0.0, 6.0), 16, 16), {"weights": "pair"}),
+    "pooled": (lambda n, x: n.conv(pooled(n, n.op("Relu", faint(n, x))), 16, 16), {"per_tensor_weights": True}),
+    "transposed": (lambda n, x: n.conv(faint(n, x, "ConvTranspose"), 16, 16), {}),
+    "gemm": (lambda n, x: n.dense(faint(n, rows_of(n, x), "Gemm", [1, 0.02] * 8), 16, 16), {}),
+    "branches": (in_branches, {}),
+    "concat": (lambda n, x: n.conv(n.op("Concat", n.op("Tanh", x), n.op("Neg", x), axis=1), 32, 16), {}),
+    "int32": (lambda n, x: n.conv(faint(n, x, factor=1e-9), 16, 16), {"target": "tensorrt8"}),
+    "matmul": (lambda n, x: n.dense(faint(n, rows_of(n, x), "MatMul", 1e-9), 16, 16), {"target": "onnxruntime"}),
+    "float layer": (with_float_layer, {"target": "onnxruntime", "exclude": ["kept"]}),
+}
+
+
+@cache
+def quantized(kind, ending=None):
+    build, options = AT_RISK[kind]
+    net = Net()
+    y = build(net, net.input(["N", 16, 4, 4]))
+    source = net.model(onnx.ValueInfoProto(name=ending(net, y) if ending else y))
+    return source, quantize(source, SEEN, method="max", **options).model
+
+
+def without_barriers(model):
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    graphs = [copy.graph, *(attribute.g for node in copy.graph.node for attribute in node.attribute)]
+    for node in (node for graph in graphs for node in graph.node if node.op_type == "Sum"):
+        node.op_type = "Identity"
+    return copy
+
+
+def warnings_of(source, model, data=UNSEEN):
+    batches = [Batch({"x": sample[None]}, 1, index, "data") for index, sample in enumerate(data)]
+    return plain_session_warnings(load(source), load(model), batches, Runtime())
+
+
+@pytest.mark.parametrize("kind", AT_RISK)
+def test_a_plain_session_gives_the_exact_figure(kind):
+    source, model = quantized(kind)
+    exact_db = error_db(source, model, UNSEEN)
+    assert exact_db > 25
+    assert sqnr(run(source, UNSEEN)[0], run(model, UNSEEN, exact=False)[0]) > exact_db - 1
+    assert warnings_of(source, model) == []
+
+
+@pytest.mark.parametrize("kind", AT_RISK)
+def test_without_its_barriers_a_file_is_the_same_but_gets_a_warning(kind):
+    source, model = quantized(kind)
+    bare = without_barriers(model)
+    np.testing.assert_array_equal(run(bare, UNSEEN)[0], run(model, UNSEEN)[0])
+    assert onnxq.check(bare).findings == onnxq.check(model).findings
+    (warning,) = warnings_of(source, bare)
+    assert OPTION in warning
+    assert ("fails on this model" in warning) == (kind == "concat")
+    assert ("--target onnxruntime" in warning) == (AT_RISK[kind][1].get("target") != "onnxruntime")
+
+
+@pytest.mark.parametrize("kind", ["pooled", "concat", "int32"])
+def test_tensorrt_rtx_builds_barriers(kind):
+    pytest.importorskip("tensorrt_rtx")
+    assert onnxq.check(quantized(kind)[1], build=True).built
+
+
+@pytest.mark.parametrize("target", ["tensorrt", "tensorrt8", "onnxruntime"])
+def test_ordinary_layers_get_no_barrier(target):
+    assert "Sum" not in ops(quantize(cnn(), normal(32, 3, 8, 8), method="max", target=target).model)
+
+
+def test_quantizing_again_adds_no_barrier():
+    model = quantized("relu")[1]
+    assert ops(quantize(model, SEEN).model).count("Sum") == ops(model).count("Sum") == 1
+
+
+def test_the_warning_has_both_figures():
+    source, model = quantized("relu")
+    bare, sample = without_barriers(model), UNSEEN[:1]
+    plain_db, exact_db = (sqnr(run(source, sample)[0], run(bare, sample, exact=x)[0]) for x in (False, True))
+    assert f"an SQNR of {plain_db:.1f} dB instead of {exact_db:.1f}" in warnings_of(source, bare)[0]
+
+
+ENDINGS = {
+    "values wrong": lambda n, y: n.op("ArgMax", y, axis=1),
+    "values instead": lambda n, y: n.op("NonZero", n.op("Greater", y, 1.0)),
+    "SQNR": lambda n, y: n.op("SplitToSequence", y, axis=1),
+}
+
+
+@pytest.mark.parametrize("words", ENDINGS)
+def test_outputs_that_are_labels_or_vary_in_shape(words):
+    source, model = quantized("relu", ENDINGS[words])
+    assert warnings_of(source, model) == []
+    assert words in warnings_of(source, without_barriers(model))[0]
+
+
+def test_with_no_samples_it_only_loads_the_model():
+    for kind, count in (("relu", 0), ("concat", 1)):
+        source, model = quantized(kind)
+        assert len(warnings_of(source, without_barriers(model), [])) == count
+
+
+def test_no_warning_where_no_session_runs_the_model():
+    net = Net()
+    y = net.op("Plugin", net.input(["N", 16, 4, 4]), domain="custom")
+    model = net.model(value(y, None), domains=["custom"])
+    assert warnings_of(model, model) == []
+
+
+def test_kernels_that_saturate_get_the_warning():
+    def product(with_pairs):
+        net = Net()
+        x, weight = net.input(["N", 64]), np.ones((64, 16), F32)
+        if with_pairs:
+            x = net.op("DequantizeLinear", net.op("QuantizeLinear", x, F32(1 / 127), ZERO), F32(1 / 127), ZERO)
+            weight = net.op("DequantizeLinear", np.full((64, 16), 127, np.int8), F32(1 / 127), ZERO)
+        return net.model(net.op("MatMul", x, weight))
+
+    warnings = warnings_of(product(False), product(True), np.ones((2, 64), F32))
+    assert len(warnings) == (0 if has_exact_integer_kernels() else 1)
