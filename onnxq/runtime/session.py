@@ -53,10 +53,13 @@ class Session:
 
     Q/DQ is computed as the ONNX spec defines it, never by fused integer kernels, which can saturate on AVX2.
     Without `exact`, onnxruntime rewrites and fuses Q/DQ as it does for a user who sets no option.
+    With `in_order`, nodes run in the graph's order, so that a tensor is freed as early as that order allows.
     """
 
-    def __init__(self, model: Model, runtime: Runtime, optimized: bool = True, exact: bool = True) -> None:
-        self._label, self._exact = model.label, exact
+    def __init__(
+        self, model: Model, runtime: Runtime, optimized: bool = True, *, exact: bool = True, in_order: bool = False
+    ) -> None:
+        self._label, self._exact, self._in_order = model.label, exact, in_order
         self._outputs = [tensor.name for tensor in model.graph.outputs]
         self._sections = [self._start(section, runtime, optimized) for section in _sections(model)]
 
@@ -77,6 +80,8 @@ class Session:
         proto.ir_version = min(proto.ir_version, highest_ir_version())
         _seed_random_ops(proto.graph)
         options = _options(runtime, optimized, self._exact)
+        if self._in_order:
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         # onnxruntime reads these in place while it builds the session, so they must outlive that.
         values = [ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array)) for array in arrays.values()]
         options.add_external_initializers(list(arrays), values)
