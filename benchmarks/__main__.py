@@ -11,7 +11,7 @@ from pathlib import Path
 from cpuinfo import get_cpu_info
 from tabulate import tabulate
 
-from benchmarks import accuracy, cpu, estimates, scaling, search, speed
+from benchmarks import accuracy, bounds, cpu, estimates, scaling, search, speed
 from benchmarks.lab import Lab
 
 TABLES = {
@@ -29,6 +29,7 @@ TABLES = {
     "huge": scaling.huge,
     "sensitivity": search.sensitivity,
     "budget": search.budget,
+    "bounds": bounds.bounds,
     "latency": cpu.latency,
     "bits": cpu.bits,
 }

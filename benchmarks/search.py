@@ -7,7 +7,7 @@ from functools import partial
 import onnxq
 from benchmarks.lab import OUTPUT_MASKS, Lab, Row
 from benchmarks.stages import first_stages
-from onnxq.evaluation.criteria import Gates
+from onnxq.evaluation.gates import Gates
 from onnxq.graph.ir import Model
 from onnxq.graph.to_proto import to_proto
 from onnxq.pipeline.calibration import calibrate_model
@@ -61,14 +61,13 @@ def _budget_row(lab: Lab, name: str) -> Row:
     evaluator, reverted = split.evaluator, {}
     least = round(evaluator.score(build(candidate)).sqnr_db + _RAISE_DB, 1)
     ranking = rank_layers(candidate, evaluator, prepared.multiply_adds, split.executor, "sqnr")
-    second = partial(split.confirming, prepared.source)
-    met = meet_budget(candidate, ranking, Gates(min_sqnr=least), build, evaluator, second)
+    met, _ = meet_budget(candidate, lambda: ranking, Gates(min_sqnr=least), build, evaluator, split.confirming)
     unseen = onnxq.compare(
         lab.zoo / name / "model.onnx", to_proto(build(met)), lab.samples(name, "eval"), output_mask=mask
     )
     for group in ranking.layers:
         reverted |= dict.fromkeys(group.members, "ranked")
-        if evaluator.score(build(ranked := candidate.keeping_float(reverted))).sqnr_db >= least:
+        if evaluator.score(build(ranked := candidate.keeping_float(reverted))).sqnr_low_db >= least:
             break
     return {
         "model": name,

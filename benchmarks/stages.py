@@ -14,4 +14,4 @@ def first_stages(folder: Path, **options: object) -> tuple[PreparedModel, DataSp
     source, recipe = load(folder / "model.onnx"), with_defaults(Recipe(**options))
     criteria = Criteria(output_mask=recipe.output_mask)
     split = split_data(source, recipe, folder / "calib.npz", None, criteria, Executor(), searching=True)
-    return prepare_verified(source, recipe, split.evaluator), split
+    return prepare_verified(source, recipe, split.first), split

@@ -32,3 +32,8 @@ def one_line(cause: BaseException | str) -> str:
 def printable(value: object) -> str:
     """Text with control characters spelled out, so that a name from a model cannot steer the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
+
+
+def shortened(name: str, most: int = 48) -> str:
+    """A long name without its middle, as names from one model differ at their ends."""
+    return name if len(name) <= most else f"{name[: most // 2 - 2]}...{name[-(most // 2 - 1) :]}"

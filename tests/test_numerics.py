@@ -10,7 +10,7 @@ from benchmarks.brute_force import HEAVY_TAILS, brute_force_kl, brute_force_tvm,
 from onnxq.numerics.entropy import kl_threshold, tvm_kl_threshold
 from onnxq.numerics.histogram import Histogram
 from onnxq.numerics.integer_format import INT8, IntegerFormat
-from onnxq.numerics.metrics import is_worse, sqnr_lower_bound
+from onnxq.numerics.metrics import is_worse
 from onnxq.numerics.moments import Moments
 from onnxq.numerics.ranges import threshold
 from onnxq.numerics.rounding import compensated_levels, error_feedback
@@ -133,24 +133,6 @@ def test_compensated_rounding_is_gptq():
         rest.pop(0)
     assert (levels == np.rint(wanted)).mean() > 0.98
     assert np.square(inputs @ (levels - exact).T).sum() < 0.7 * np.square(inputs @ (np.rint(exact) - exact).T).sum()
-
-
-@given(st.integers(0, 999))
-def test_the_assured_sqnr_is_one_and_a_half_bootstrap_errors_down(seed):
-    rng = np.random.default_rng(seed)
-    signals = rng.uniform(1, 9, 200)
-    noises = signals * rng.exponential(0.01, 200)
-    draws = rng.integers(200, size=(2000, 200))
-    spread = np.std(noises[draws].sum(1) / signals[draws].sum(1))
-    expected = -10 * np.log10(noises.sum() / signals.sum() + 1.5 * spread)
-    assert sqnr_lower_bound(noises, signals) == pytest.approx(expected, abs=0.05)
-
-
-def test_the_assured_sqnr_of_runs_that_differ_only_in_length_has_no_margin():
-    signals = np.arange(1.0, 20)
-    assert sqnr_lower_bound(signals / 100, signals) == pytest.approx(20)
-    assert sqnr_lower_bound(np.array([0.01]), np.ones(1)) == pytest.approx(20)
-    assert sqnr_lower_bound(np.array([np.inf, np.nan]), np.ones(2)) == -np.inf
 
 
 def test_a_loss_counts_only_beyond_chance():

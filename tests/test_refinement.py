@@ -93,7 +93,7 @@ def test_tokens_that_never_reach_the_output_decide_no_range():
 @pytest.mark.parametrize("seed", range(4))
 def test_the_default_is_no_worse_than_textbook_calibration(seed):
     for model, shape in ((cnn(seed), (3, 8, 8)), (mlp(seed=seed), (32,))):
-        data, unseen = normal(512, *shape, seed=seed), normal(512, *shape, seed=99)
+        data, unseen = normal(512, *shape, seed=seed), normal(8192, *shape, seed=99)
         plain, refined = quantize(model, data, refine="none"), quantize(model, data)
         assert error_db(model, refined, unseen) > error_db(model, plain, unseen) - 0.3
         assert (refined.summary.calibration_samples, refined.summary.comparison.samples) == (448, 64)

@@ -68,10 +68,10 @@ def test_the_recipe_rebuilds_the_same_file(folder, options):
     np.save("d.npy", normal(64, 3, 8, 8))
     cli("quantize m.onnx --data d.npy --json first.json --min-sqnr 1", options)
     first = json.loads(Path("first.json").read_text())
-    budget = first["comparison"]["outputs"][0]["sqnr_db"] + 1.5
+    budget = first["comparison"]["outputs"][0]["sqnr_low_db"] + 1
     cli("quantize m.onnx --data d.npy -o met.onnx --json met.json --min-sqnr", budget, options)
     met = json.loads(Path("met.json").read_text())
-    assert met["comparison"]["outputs"][0]["sqnr_db"] >= budget
+    assert met["comparison"]["outputs"][0]["sqnr_low_db"] >= budget
     assert 0 < met["int8_share"] < first["int8_share"]
     cli("quantize m.onnx --data d.npy -o again.onnx --recipe met.recipe.toml")
     assert Path("again.onnx").read_bytes() == Path("met.onnx").read_bytes()

@@ -8,18 +8,35 @@ from typing import Any
 from onnxq.data.labels import read_labels
 from onnxq.errors import Error
 from onnxq.evaluation.criteria import Criteria, Metric
+from onnxq.evaluation.task_names import TASK_NAMES
+from onnxq.evaluation.user_metric import load_metric, script_of, wanted_extras
 from onnxq.files import PathLike, read_text
 from onnxq.formats.exports import parse_cache
 from onnxq.formats.table import LARGEST_BYTES, Table, parse_table, table_of
+from onnxq.recipe.validation import require_choice
 
 OpLibraries = PathLike | Sequence[PathLike] | None
 
 
-def criteria_of(labels: Any, output_mask: str | None, metric: Metric | None) -> Criteria:
-    """The criteria that the API's keywords stand for, with the labels read."""
-    if metric is not None and not callable(metric):
-        raise Error(f"metric: got {type(metric).__name__}, expected a function of two lists of outputs")
-    return Criteria(None if labels is None else read_labels(labels), output_mask, metric, paths_among(labels))
+def criteria_of(
+    labels: Any,
+    output_mask: str | None,
+    metric: Metric | PathLike | None,
+    task: str | None,
+    judge_output: Sequence[str],
+) -> Criteria:
+    """The criteria that the API's keywords stand for, with the labels read and the metric loaded."""
+    require_choice("task", task or "auto", TASK_NAMES)
+    files = paths_among(labels)
+    if isinstance(metric, str | os.PathLike):
+        files, metric = [*files, script_of(metric)[0]], load_metric(metric)
+    if metric is not None:
+        if not callable(metric):
+            raise Error(f"metric: got {type(metric).__name__}, expected a function of two lists of outputs")
+        wanted_extras(metric)
+    return Criteria(
+        None if labels is None else read_labels(labels), output_mask, metric, files, task or "auto", judge_output
+    )
 
 
 def paths_among(*arguments: Any) -> list[Path]:

@@ -1,5 +1,6 @@
 """`onnxq.check`."""
 
+import onnxq.report.terminal  # noqa: F401  (it makes the result print)
 from onnxq.checks import findings_of
 from onnxq.checks.build import Shapes, build_findings, require_fitting
 from onnxq.errors import Error

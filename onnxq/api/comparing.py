@@ -1,17 +1,26 @@
 """`onnxq.compare`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from onnxq.api.arguments import OpLibraries, criteria_of
+from onnxq.api.arguments import OpLibraries, criteria_of, paths_among
+from onnxq.api.results import ComparisonResult
 from onnxq.evaluation.compare import compare_models, require_same_inputs
-from onnxq.evaluation.criteria import Gates, Metric
+from onnxq.evaluation.criteria import Metric
+from onnxq.evaluation.gates import Gates
+from onnxq.evaluation.verdict import with_verdict
+from onnxq.files import PathLike
 from onnxq.graph.functions import inline_local_functions
 from onnxq.graph.load import ModelSource, load
 from onnxq.passes.existing import existing_rows
+from onnxq.passes.overflow import has_half, overflowing_tensors
 from onnxq.passes.prepare import for_inspection, runnable
 from onnxq.pipeline.data_split import open_samples
+from onnxq.pipeline.judging import with_inputs
+from onnxq.pipeline.settings import judging
+from onnxq.recipe import Recipe
 from onnxq.report.html import comparison_page
 from onnxq.results.comparison import Comparison
 from onnxq.results.details import ReportDetails
@@ -23,35 +32,53 @@ def compare(
     quantized: ModelSource,
     data: Any,
     *,
+    task: str | None = None,
+    judge_output: str | Sequence[str] | None = None,
     labels: Any = None,
     output_mask: str | None = None,
-    metric: Metric | None = None,
+    metric: Metric | PathLike | None = None,
     layers: bool = False,
+    min_score: float | None = None,
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
     max_drop: float | None = None,
     min_metric: float | None = None,
     provider: str | None = None,
     op_library: OpLibraries = None,
-) -> Comparison:
+) -> ComparisonResult:
     """Run two models with the same inputs on `data`, and say how far the second is from the first.
 
     A gate that fails raises nothing: see the result's `passed` and `failures`.
     """
-    gates, criteria = Gates(min_sqnr, min_agreement, max_drop, min_metric), criteria_of(labels, output_mask, metric)
+    gates = Gates(min_sqnr, min_agreement, max_drop, min_metric, min_score)
+    criteria = criteria_of(labels, output_mask, metric, task, judging(Recipe(), None, judge_output).judge_output)
     gates.require_inputs(labels is not None, metric is not None)
     runtime = Runtime.named(provider, op_library)
     first, second = runnable(load(fp32, "the FP32 model")), runnable(load(quantized, "the quantized model"))
     require_same_inputs(first, second)
     if layers:
         first, second = inline_local_functions(first), inline_local_functions(second)
-    samples = open_samples(data, first, runtime, False, criteria.label_files)
+    samples = open_samples(data, first, runtime, has_half(second), criteria.label_files)
+    example = samples.peek(1)[0]
     result = compare_models(first, second, samples.batched(samples), runtime, criteria, layers)
     criteria.require_label_count(samples)
-    return replace(result, left_over_samples=samples.profile.left_over, failures=gates.failures(result))
+    result = replace(
+        result,
+        overflows=list(overflowing_tensors(second, samples.batched(samples), runtime)) if has_half(second) else [],
+    )
+    result = replace(
+        with_inputs(result, first, [samples], example, runtime), left_over_samples=samples.profile.left_over
+    )
+    return ComparisonResult.of(
+        with_verdict(result, gates),
+        partial(_page, fp32, quantized),
+        [*first.files, *second.files, *samples.files, *criteria.label_files],
+    )
 
 
-def comparison_html(fp32: Path, quantized: Path, result: Comparison) -> str:
-    """The report of a comparison of two files."""
-    details = ReportDetails(existing_rows(for_inspection(load(quantized))), depth=result.layers)
-    return comparison_page(fp32.name, quantized.name, result, details)
+def _page(fp32: ModelSource, quantized: ModelSource, result: Comparison) -> str:
+    model = load(quantized, "the quantized model")
+    details = ReportDetails(existing_rows(for_inspection(model)), depth=result.layers)
+    return comparison_page(
+        next((path.name for path in paths_among(fp32)), "the FP32 model"), model.name, result, details
+    )

@@ -1,20 +1,23 @@
 """`onnxq.quantize`, and the two functions that look at what it would do: `plan` and `sensitivity`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from onnxq.api.arguments import OpLibraries, criteria_of, paths_among, read_scales
 from onnxq.api.results import Quantized, SensitivityResult
 from onnxq.errors import Error
-from onnxq.evaluation.criteria import Gates, Metric
+from onnxq.evaluation.criteria import Metric
+from onnxq.evaluation.gates import Gates
 from onnxq.files import PathLike
 from onnxq.formats.statistics import SavedStatistics, read_stats
 from onnxq.graph.load import ModelSource, load
 from onnxq.pipeline.data_split import split_data
 from onnxq.pipeline.jobs import describe_plan, quantize_model, rank_model
 from onnxq.pipeline.preparation import prepare_verified
-from onnxq.pipeline.settings import judging, settle_for_plan, settle_recipe
+from onnxq.pipeline.settings import judging, settle_for_plan, settle_for_ranking, settle_recipe
 from onnxq.recipe import Recipe
+from onnxq.report.html import sensitivity_page
 from onnxq.results.summary import PlanResult
 from onnxq.runtime.cluster import open_executor
 from onnxq.runtime.session import Runtime
@@ -29,9 +32,12 @@ def quantize(
     stats: PathLike | SavedStatistics | None = None,
     scales: PathLike | dict[str, Any] | None = None,
     eval_data: Any = None,
+    task: str | None = None,
+    judge_output: str | Sequence[str] | None = None,
     labels: Any = None,
     output_mask: str | None = None,
-    metric: Metric | None = None,
+    metric: Metric | PathLike | None = None,
+    min_score: float | None = None,
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
     max_drop: float | None = None,
@@ -42,30 +48,37 @@ def quantize(
 ) -> Quantized:
     """Quantize a model, given as a path or a ModelProto, which is left as it is.
 
-    With a budget (`min_sqnr` and the next three), the least compute that meets it stays in float.
+    With a budget (`min_score` and the next four), the least compute that meets it stays in float.
     """
-    gates = Gates(min_sqnr, min_agreement, max_drop, min_metric)
+    gates = Gates(min_sqnr, min_agreement, max_drop, min_metric, min_score)
     gates.require_inputs(labels is not None, metric is not None)
-    if data is None and eval_data is None and (gates or labels is not None):
+    if (
+        data is None
+        and eval_data is None
+        and (gates or labels is not None or metric or task not in (None, "auto", "raw"))
+    ):
         raise Error("got no samples, expected some to judge on. Give --eval-data or --data")
     if stats is not None and scales is not None:
         raise Error("got both --stats and --scales, expected one: each decides the scales")
     source, table = load(model), None if scales is None else read_scales(scales)
     saved = None if stats is None else read_stats(stats)
     recipe, warnings = settle_recipe(source, recipe, data is not None, saved is not None, table)
-    recipe = judging(recipe, output_mask, None)
-    criteria, runtime = criteria_of(labels, recipe.output_mask, metric), Runtime.named(provider, op_library)
-    with open_executor(runtime, scheduler) as executor:
+    recipe = judging(recipe, output_mask, judge_output)
+    criteria = criteria_of(labels, recipe.output_mask, metric, task, recipe.judge_output)
+    if data is None and eval_data is None and (recipe.output_mask or recipe.judge_output) and table is None:
+        warnings.append("--output-mask and --judge-output do nothing, as there are no samples to judge on")
+    with open_executor(Runtime.named(provider, op_library), scheduler) as executor:
         split = split_data(source, recipe, data, eval_data, criteria, executor, searching=bool(gates))
-        outcome = quantize_model(prepare_verified(source, recipe, split.evaluator), split, gates, table or saved)
-    outcome.summary.warnings[:0] = warnings
+        outcome = quantize_model(prepare_verified(source, recipe, split.first), split, gates, table or saved)
+    outcome = replace(outcome, summary=replace(outcome.summary, warnings=warnings + outcome.summary.warnings))
     return Quantized(outcome, [*source.files, *split.files, *paths_among(stats, scales)])
 
 
 def plan(model: ModelSource, recipe: Recipe | None = None) -> PlanResult:
     """What would be INT8, what would not, and why. It needs no data."""
-    recipe, warnings = settle_for_plan(recipe)
-    return replace(describe_plan(load(model), recipe), warnings=warnings)
+    source = load(model)
+    recipe, warnings = settle_for_plan(recipe, source)
+    return replace(describe_plan(source, recipe), warnings=warnings)
 
 
 def sensitivity(
@@ -76,26 +89,32 @@ def sensitivity(
     rank_by: str | None = None,
     stats: PathLike | SavedStatistics | None = None,
     eval_data: Any = None,
+    task: str | None = None,
+    judge_output: str | Sequence[str] | None = None,
     labels: Any = None,
     output_mask: str | None = None,
-    metric: Metric | None = None,
+    metric: Metric | PathLike | None = None,
     provider: str | None = None,
     op_library: OpLibraries = None,
     scheduler: str | None = None,
 ) -> SensitivityResult:
     """Rank the layers by the error at the model's outputs when only that one is quantized, most harmful first.
 
-    `rank_by` is "sqnr", "agreement", "accuracy" or "metric". The default is "metric" if one is given, else "sqnr".
+    `rank_by` is "sqnr", "score", "agreement", "accuracy" or "metric". It defaults to a metric that is given, else SQNR.
     """
     rank_by = rank_by or ("sqnr" if metric is None else "metric")
     require_ranking(rank_by, labels is not None, metric is not None)
     if data is None and eval_data is None:
         raise Error("got no samples, expected some to run the model on. Give --data")
     source, saved = load(model), None if stats is None else read_stats(stats)
-    recipe, warnings = settle_recipe(source, recipe, data is not None, True, None)
-    recipe = replace(judging(recipe, output_mask, None), remainder="fp32")
-    criteria, runtime = criteria_of(labels, recipe.output_mask, metric), Runtime.named(provider, op_library)
-    with open_executor(runtime, scheduler) as executor:
+    recipe, warnings = settle_for_ranking(source, recipe, data is not None)
+    recipe = judging(recipe, output_mask, judge_output)
+    criteria = criteria_of(labels, recipe.output_mask, metric, task, recipe.judge_output)
+    with open_executor(Runtime.named(provider, op_library), scheduler) as executor:
         split = split_data(source, recipe, data, eval_data, criteria, executor, searching=True)
-        ranking, details = rank_model(prepare_verified(source, recipe, split.evaluator), split, saved, rank_by)
-    return SensitivityResult.of(replace(ranking, warnings=warnings), source.name, details)
+        ranking, details = rank_model(prepare_verified(source, recipe, split.first), split, saved, rank_by)
+    return SensitivityResult.of(
+        replace(ranking, warnings=warnings),
+        lambda result: sensitivity_page(source.name, result, details()),
+        [*source.files, *split.files, *paths_among(stats)],
+    )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import onnx
 
@@ -27,14 +27,16 @@ from onnxq.pipeline.jobs import Outcome
 from onnxq.recipe import Recipe, recipe_json
 from onnxq.recipe.toml import recipe_text
 from onnxq.recipe.written import is_as_written
-from onnxq.report.html import quantization_page, sensitivity_page
-from onnxq.results.details import ReportDetails
+from onnxq.report.html import quantization_page
+from onnxq.report.terminal import summary_text
+from onnxq.results.comparison import Comparison
+from onnxq.results.printed import Printed
 from onnxq.results.sensitivity import Sensitivity
 from onnxq.results.summary import SavedFiles, Summary
 from onnxq.targets import target_named
 
 
-class Quantized:
+class Quantized(Printed):
     """A quantized model with its scale table and summary, as `quantize` returns it."""
 
     def __init__(self, outcome: Outcome, files_read: Sequence[Path]) -> None:
@@ -52,8 +54,14 @@ class Quantized:
         """The model, as a copy: changes to it do not reach `save`."""
         return to_proto(self._model)
 
-    def to_html(self) -> str:
-        return quantization_page(self._model.name, self.summary, self._outcome.details())
+    def __str__(self) -> str:
+        return summary_text(self.summary)
+
+    def to_html(self, path: PathLike | None = None) -> str:
+        """The report. With `path`, it is also written there."""
+        return _written(
+            quantization_page(self._model.name, self.summary, self._outcome.details()), path, self.files_read
+        )
 
     def save(self, path: PathLike, *, json: PathLike | None = None, html: PathLike | None = None) -> SavedFiles:
         """Write the model with its scale table, a budget's recipe and any reports. They appear whole or not at all."""
@@ -84,20 +92,39 @@ class Quantized:
         return []
 
 
-class SensitivityResult(Sensitivity):
-    """A ranking that can also make its HTML report, as `sensitivity` returns it."""
+class _Reported:
+    """What lets a result make its HTML report. It adds no field, so the result still compares and copies as data."""
 
-    _name, _details = "the model", staticmethod(ReportDetails)
+    _page: Callable[[Any], str] | None = None
+    _files_read: Sequence[Path] = ()
 
     @classmethod
-    def of(cls, ranking: Sensitivity, name: str, details: Callable[[], ReportDetails]) -> "SensitivityResult":
-        result = cls(**vars(ranking))
-        vars(result).update(_name=name, _details=details)
-        return result
+    def of(cls, result: Any, page: Callable[[Any], str], files_read: Sequence[Path]) -> Self:
+        reported = cls(**vars(result))
+        vars(reported).update(_page=page, _files_read=files_read)
+        return reported
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only the figures are pickled, as the report's details hold the whole model."""
-        return {key: value for key, value in vars(self).items() if key != "_details"}
+        """Only the figures are pickled, as the report's details hold whole models."""
+        return {key: value for key, value in vars(self).items() if not key.startswith("_")}
 
-    def to_html(self) -> str:
-        return sensitivity_page(self._name, self, self._details())
+    def to_html(self, path: PathLike | None = None) -> str:
+        """The report. With `path`, it is also written there."""
+        if self._page is None:
+            raise Error("got a copy of a result, expected the one that onnxq returned: only that has the models")
+        return _written(self._page(self), path, self._files_read)
+
+
+class ComparisonResult(_Reported, Comparison):
+    """What `compare` returns."""
+
+
+class SensitivityResult(_Reported, Sensitivity):
+    """What `sensitivity` returns."""
+
+
+def _written(page: str, path: PathLike | None, files_read: Sequence[Path]) -> str:
+    if path is not None:
+        require_writable([file_path(path)], files_read)
+        write_together({Path(path): text_writer(page)})
+    return page

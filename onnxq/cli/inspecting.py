@@ -24,17 +24,18 @@ from onnxq.targets import TARGETS
 @shared.json_option
 @shared.html_option
 def compare(fp32: Path, quantized: Path, json_path: Path | None, html_path: Path | None, **options: Any) -> None:
-    """Measure how far one model's outputs are from another's. A gate that fails gives exit status 1."""
-    from onnxq.api.comparing import comparison_html
+    """Say how well one model keeps another's answers. A gate that fails gives exit status 1."""
     from onnxq.report.terminal import comparison_text
 
     shared.require_outputs(options, [json_path, html_path], fp32, quantized)
     if options["scheduler"] is not None:
         raise Error("--scheduler spreads calibration and sensitivity, and compare does neither. Drop it")
     data = shared.required_data(options, "eval_data" if options["eval_data"] else "data")
-    given = shared.picked(options, "labels", "output_mask", *shared.GATES, "provider", "op_library")
+    given = shared.picked(
+        options, "task", "metric", "judge_output", "labels", "output_mask", *shared.GATES, "provider", "op_library"
+    )
     result = onnxq.compare(fp32, quantized, data, layers=options["layers"] or html_path is not None, **given)
-    pages = {} if html_path is None else {html_path: comparison_html(fp32, quantized, result)}
+    pages = {} if html_path is None else {html_path: result.to_html()}
     _report(result, comparison_text(result, options["layers"]), json_path, pages)
     if not result.passed:
         sys.exit(1)
@@ -48,11 +49,9 @@ def compare(fp32: Path, quantized: Path, json_path: Path | None, html_path: Path
 @shared.json_option
 def check(model: Path, target: str | None, build: bool, shape: tuple[str, ...], json_path: Path | None) -> None:
     """Check any Q/DQ model against a target's rules."""
-    from onnxq.report.terminal import check_text
-
     shared.require_outputs({}, [json_path], model)
     result = onnxq.check(model, target, build=build, shapes=dict(map(_named_shape, shape)))
-    _report(result, check_text(result), json_path)
+    _report(result, str(result), json_path)
     if not result.passed:
         sys.exit(1)
 
@@ -63,11 +62,9 @@ def check(model: Path, target: str | None, build: bool, shape: tuple[str, ...], 
 @shared.json_option
 def plan(model: Path, json_path: Path | None, **options: Any) -> None:
     """Show what would be INT8, what not, and why. Needs no data."""
-    from onnxq.report.terminal import plan_text
-
     shared.require_outputs(options, [json_path], model)
     result = onnxq.plan(model, shared.recipe_of(options))
-    _report(result, plan_text(result), json_path)
+    _report(result, str(result), json_path)
 
 
 @click.command()
@@ -76,17 +73,19 @@ def plan(model: Path, json_path: Path | None, **options: Any) -> None:
 @shared.stats_option
 @shared.recipe_options
 @shared.judging_options
-@click.option("--rank-by", type=click.Choice(["sqnr", "agreement", "accuracy"]), help="[sqnr]")
+@click.option(
+    "--rank-by",
+    type=click.Choice(["sqnr", "score", "agreement", "accuracy", "metric"]),
+    help="[metric if given, else sqnr]",
+)
 @shared.json_option
 @shared.html_option
 def sensitivity(model: Path, json_path: Path | None, html_path: Path | None, **options: Any) -> None:
     """Rank layers by the output error when only that one is INT8."""
-    from onnxq.report.terminal import sensitivity_text
-
     shared.require_outputs(options, [json_path, html_path], model)
     result = onnxq.sensitivity(model, **shared.job_arguments(options, "rank_by"))
     pages = {} if html_path is None else {html_path: result.to_html()}
-    _report(result, sensitivity_text(result), json_path, pages)
+    _report(result, str(result), json_path, pages)
 
 
 def _named_shape(text: str) -> tuple[str, list[int]]:

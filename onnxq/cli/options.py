@@ -10,6 +10,7 @@ import click
 
 from onnxq.data.options import PREPROCESSING, Data
 from onnxq.errors import Error
+from onnxq.evaluation.task_names import TASK_NAMES
 from onnxq.files import file_path, require_writable
 from onnxq.recipe import KL_VARIANTS, METHODS, REFINEMENTS, WEIGHT_SCALES, Recipe
 from onnxq.targets import TARGETS
@@ -87,11 +88,16 @@ recipe_options = _group(
     click.option("--activation-bits", type=int, metavar="N", help="From 2 to 8. [8]"),
 )
 judging_options = _group(
+    click.option("--task", type=click.Choice(TASK_NAMES), help="What the outputs mean, for a score. [auto]"),
+    click.option("--metric", metavar="SCRIPT.py[:NAME]", help="Your own score: a function of both models' outputs."),
+    click.option("--judge-output", metavar="NAME", multiple=True, help="Only these outputs count. Repeatable."),
     click.option("--eval-data", metavar="PATH", help="Samples to judge on, read as --data is."),
-    click.option("--labels", type=FILE, help="A .npy, or one class index a line, in the order of the judged data."),
+    click.option("--labels", type=FILE, help="Class indices or one-hot rows, as .npy, .npz or text."),
     click.option("--output-mask", metavar="INPUT", help="Output positions where this input is 0 do not count."),
 )
 gate_options = _group(
+    click.option("--min-score", type=float, metavar="PERCENT", help="Of the task's score."),
+    click.option("--min-metric", type=float, metavar="X", help="Of your own metric. Needs --metric."),
     click.option("--min-sqnr", type=float, metavar="DB", help="Of the worst output or part."),
     click.option("--min-agreement", type=float, metavar="PERCENT", help="Of the argmax with FP32's."),
     click.option("--max-drop", type=float, metavar="POINTS", help="Of top-1 accuracy. Needs --labels."),
@@ -100,7 +106,7 @@ json_option = click.option("--json", "json_path", type=OUTPUT, help="Also write 
 html_option = click.option("--html", "html_path", type=OUTPUT, help="Also write a report, as one offline file.")
 stats_option = click.option("--stats", type=FILE, help="Statistics from `onnxq calibrate`, instead of calibrating.")
 RUNNING = ("provider", "op_library", "scheduler")
-GATES = ("min_sqnr", "min_agreement", "max_drop")
+GATES = ("min_score", "min_metric", "min_sqnr", "min_agreement", "max_drop")
 
 
 def data_of(options: Options, key: str = "data") -> Data | None:
@@ -148,10 +154,12 @@ def require_outputs(options: Options, outputs: Iterable[Path | None], *models: P
 
 def _files_read(options: Options, models: Iterable[Path]) -> list[Path]:
     from onnxq.data.sources import open_source
+    from onnxq.evaluation.user_metric import script_of
     from onnxq.graph.load import model_files
 
     named = [options.get(key) for key in ("labels", "stats", "scales", "recipe")]
     files = [path for path in (*named, *options.get("op_library", ())) if path is not None]
+    files += [script_of(options["metric"])[0]] if options.get("metric") else []
     sources = filter(None, (data_of(options, key) for key in ("data", "eval_data")))
     files += [path for data in sources for path in open_source(data, [], files).files]
     return files + [path for model in models for path in model_files(model)]
@@ -160,4 +168,4 @@ def _files_read(options: Options, models: Iterable[Path]) -> list[Path]:
 def job_arguments(options: Options, *names: str) -> Options:
     """The samples, the recipe and the runtime of `quantize` and `sensitivity`, and these other options."""
     given = {"data": data_of(options), "recipe": recipe_of(options), "eval_data": data_of(options, "eval_data")}
-    return given | picked(options, "stats", "labels", *RUNNING, *names)
+    return given | picked(options, "stats", "labels", "task", "metric", *RUNNING, *names)

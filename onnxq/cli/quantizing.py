@@ -24,7 +24,7 @@ from onnxq.files import beside, file_path
 def quantize(model: Path, place: str | None, json_path: Path | None, html_path: Path | None, **options: Any) -> None:
     """Write an INT8 Q/DQ model and its scale table.
 
-    With --min-sqnr, --min-agreement or --max-drop, the least compute that meets them stays in float.
+    With a budget, such as --min-score or --min-sqnr, the least compute that meets it stays in float.
     """
     from onnxq.api.arguments import paths_among
     from onnxq.report.terminal import summary_text

@@ -73,6 +73,8 @@ def stored_arrays(path: Path) -> Iterator[dict[str, StoredArray]]:
             else:
                 archive = stack.enter_context(zipfile.ZipFile(path))
                 members = {name[:-4]: archive.open(name) for name in archive.namelist() if name.endswith(".npy")}
+                for file in members.values():  # a seek reads what it skips, by default 16 MB at a time
+                    file.MAX_SEEK_READ = 1 << 17  # type: ignore[attr-defined]
                 values = {name: StoredArray(stack.enter_context(file), str(path)) for name, file in members.items()}
         yield values
 

@@ -3,6 +3,7 @@
 import runpy
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +34,21 @@ def read_object(source: Any, origin: str = "the data") -> Iterator[RawFeed]:
 
 
 def read_script(path: Path, function: str) -> Iterator[RawFeed]:
-    """Run the user's script as Python would, with its folder on the import path."""
-    folder = str(path.parent.resolve())
-    sys.path.insert(0, folder)
-    try:
+    """The raw feeds that a function in the user's script gives."""
+    with running_script(path):
         defined = runpy.run_path(str(path), run_name=path.stem)
         if not callable(defined.get(function)):
             raise Error(f"{path}: got no function {function!r}, expected one that yields feeds. Name it as {path}:NAME")
         yield from read_object(defined[function](), str(path))
+
+
+@contextmanager
+def running_script(path: Path) -> Iterator[None]:
+    """Run the user's code as Python would, with its folder on the import path. A failure becomes one message."""
+    folder = str(path.parent.resolve())
+    sys.path.insert(0, folder)
+    try:
+        yield
     except Error:
         raise
     except Exception as cause:

@@ -1,7 +1,11 @@
 """A source of samples as a stream of feeds that a model can run."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import random
+import zlib
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
@@ -19,21 +23,32 @@ from onnxq.data.sources import open_source
 from onnxq.errors import Error
 from onnxq.graph.ir import Tensor, Variable
 
+FEW = 8
 _LARGEST_RANK = 8
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Some of the runs, by their number. The others are never read."""
+    """Some of the runs, by their number, in rising order. The others are never read."""
 
-    only: range = range(2**62)
-    without: range = range(0)
+    only: Sequence[int] = range(2**62)
+    without: Collection[int] = ()
 
     def __contains__(self, run: int) -> bool:
         return run in self.only and run not in self.without
 
     def split(self, index: int, count: int) -> "Selection":
         return Selection(self.only[index::count], self.without)
+
+
+def spread(total: int, count: int, seed: int = 0) -> list[int]:
+    """`count` of the numbers under `total`: one from each of as many equal stretches.
+
+    Each has another place in its stretch, so that neither the order of the data nor a period in it decides.
+    """
+    generator, edges = np.random.default_rng(seed), np.linspace(0, total, min(count, total) + 1).astype(int)
+    places = (generator.permutation(len(edges) - 1) + generator.random(len(edges) - 1)) / max(len(edges) - 1, 1)
+    return (edges[:-1] + (places * np.diff(edges)).astype(int)).tolist()
 
 
 @dataclass
@@ -48,12 +63,22 @@ class DataProfile:
     """The least and the greatest length seen along each axis of each input."""
     counts: dict[str, list[int]] = field(default_factory=dict)
     """The greatest values of each small integer input. TensorRT needs them where one sets a shape."""
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The least and the greatest value of each input."""
+    checksums: set[int] = field(default_factory=set)
+    """Of the first two samples that differ."""
 
     def note(self, batch: Batch) -> None:
         arrays = {name: values for name, values in batch.feed.items() if isinstance(values, np.ndarray)}
         small = {k: x for k, x in arrays.items() if x.dtype.kind == "i" and x.ndim < 2 and x.size <= _LARGEST_RANK}
         shapes = {name: (list(values.shape), list(values.shape)) for name, values in arrays.items()}
-        self.merge(DataProfile(shapes=shapes, counts={name: x.reshape(-1).tolist() for name, x in small.items()}))
+        numbers = {name: x for name, x in arrays.items() if x.dtype.kind in "biuf" and x.size}
+        ranges = {name: (float(values.min()), float(values.max())) for name, values in numbers.items()}
+        counts = {name: values.reshape(-1).tolist() for name, values in small.items()}
+        self.merge(DataProfile(shapes=shapes, counts=counts, ranges=ranges))
+        for row in range(batch.count if len(self.checksums) < 2 else 0):
+            sample = (x[row] if x.shape[:1] == (batch.count,) else x for x in numbers.values())
+            self.checksums.add(zlib.crc32(b"".join(values.tobytes() for values in sample)))
 
     def merge(self, other: "DataProfile") -> None:
         self.used, self.left_over = max(self.used, other.used), max(self.left_over, other.left_over)
@@ -61,6 +86,10 @@ class DataProfile:
             known = self.shapes.get(name, (least, most))
             self.shapes[name] = list(map(min, known[0], least)), list(map(max, known[1], most))
         self.counts |= {name: max(values, self.counts.get(name, values)) for name, values in other.counts.items()}
+        for name, ends in other.ranges.items():
+            both = (*ends, *self.ranges.get(name, ()))
+            self.ranges[name] = min(both), max(both)
+        self.checksums |= other.checksums
 
 
 class Samples:
@@ -73,12 +102,16 @@ class Samples:
         self, data: Any, inputs: Sequence[Tensor], row_test: RowTest | bool, repeated: bool, ignored: Sequence[Path]
     ) -> None:
         self.data = data if isinstance(data, Data) else Data(data)
-        self._inputs, self._ignored, self._layout = inputs, ignored, SampleLayout(row_test)
+        self._inputs, self._ignored = inputs, ignored
+        self._layout = SampleLayout(row_test, joins=(self.data.batch_size or 1) > 1)
         self._source = open_source(self.data, self._inputs, ignored)
         self._cache = DiskCache(self._read(Selection())) if repeated and not self._source.repeats else None
-        self.files = self._source.files
+        self.can_repeat = repeated or self._source.repeats
+        self.files, self.holds_images = self._source.files, self._source.holds_images
         self.profile = DataProfile()
         self._peeked: Iterator[Batch] | None = None
+        self._run_count: int | None = None
+        self._kept: list[Batch] = []
 
     def __iter__(self) -> Iterator[Batch]:
         return self.selected(Selection())
@@ -91,13 +124,31 @@ class Samples:
         self._peeked = chain(head, stream)
         return head
 
+    def run_count(self) -> int:
+        """How many runs the data holds. Arrays and images are counted without being read."""
+        if self._cache is not None:
+            self._cache.filled()
+        elif self._run_count is None:
+            deque(self._read(Selection(without=range(2**62))), maxlen=0)
+        assert self._run_count is not None
+        return self._run_count
+
+    def few(self) -> Iterable[Batch]:
+        """A few samples from all over the data. Call it after the last pass: a stream keeps them as it goes by."""
+        if self.can_repeat:
+            total = self.run_count()
+            return self.selected(Selection(spread(total, max(FEW * total // self.profile.used, 1))))
+        if self._peeked is not None:
+            deque(self.selected(Selection()), maxlen=0)
+        return sorted(self._kept, key=lambda batch: batch.first)
+
     def selected(self, selection: Selection) -> Iterator[Batch]:
         if self._peeked is not None and selection == Selection():
             stream, self._peeked = self._peeked, None
             return stream
         if self._cache is None:
             return self._read(selection)
-        return (batch for run, batch in enumerate(islice(self._cache, selection.only.stop)) if run in selection)
+        return (batch for run, batch in enumerate(islice(self._cache, selection.only[-1] + 1)) if run in selection)
 
     def batched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Join neighbours of one shape, up to the batch size that the user asked for."""
@@ -127,17 +178,26 @@ class Samples:
                 if waiting:
                     batch = joined(waiting)
                     self.profile.note(batch)
+                    self._keep(batch, run)
                     yield batch
                 used, run, rows_read, waiting = used + rows_read * count, run + 1, 0, []
-                if run >= selection.only.stop:
+                if run > selection.only[-1]:
                     return
             if used + rows_read >= (self.data.max_samples or math.inf):
                 break
-        self.profile.used, self.profile.left_over = used, rows_read
+        self.profile.used, self.profile.left_over, self._run_count = used, rows_read, run
         if not used:
             raise Error(
                 f"data: got {rows_read} samples, expected at least {self._layout.fixed_batch}, the model's batch size"
             )
+
+    def _keep(self, batch: Batch, run: int) -> None:
+        """Reservoir sampling, for `few`."""
+        if not self.can_repeat:
+            if len(self._kept) < max(FEW // batch.count, 1):
+                self._kept.append(deepcopy(batch))  # a reader may fill the same array again
+            elif (slot := random.Random(run).randrange(run + 1)) < len(self._kept):
+                self._kept[slot] = deepcopy(batch)
 
     def _loaders(self) -> Iterator[tuple[int, bool, Callable[[], Batch]]]:
         """For each row or feed: its samples, whether it is one row of a batch, and a function that reads it."""

@@ -1,110 +1,117 @@
 """Adding up, one batch at a time, how far a model's outputs are from the reference's."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import reduce
+from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
-from onnxq.evaluation.criteria import Criteria, Outputs, unmasked
-from onnxq.evaluation.reference import ReferenceRun
-from onnxq.evaluation.task_metrics import task_metrics
+from onnxq.errors import Error
+from onnxq.evaluation.contender import Observed
+from onnxq.evaluation.criteria import Criteria
+from onnxq.evaluation.output_sums import TensorSums
+from onnxq.evaluation.reference import ChoiceSpec, OutputLayout, ReferenceRun, examples_of, sample_rows
+from onnxq.evaluation.stress import Stress
+from onnxq.evaluation.tasks.base import Task
+from onnxq.evaluation.top_one import TopOne
+from onnxq.evaluation.user_metric import UserMetric
+from onnxq.graph.layers import RANDOM_OPS
 from onnxq.numerics.arrays import Array, as_array
-from onnxq.numerics.metrics import ErrorSums, HitRate, sqnr_lower_bound
-from onnxq.results.comparison import Comparison, OutputError
-
-
-@dataclass
-class _Sums:
-    difference: ErrorSums = field(default_factory=ErrorSums)
-    agreement: HitRate = field(default_factory=HitRate)
-    is_float: bool = True
-    mismatches: int = 0
-
-    def add_mismatch(self, has_agreement: bool) -> None:
-        self.mismatches += 1
-        self.difference.noise = self.difference.largest = math.inf
-        self.agreement.add(np.zeros(int(has_agreement), bool))
-
-    def result(self, name: str, parts: list[OutputError]) -> OutputError:
-        sums = self.difference
-        figures = (sums.sqnr_db, sums.cosine, sums.largest, self.agreement.percent)
-        return OutputError(name, *figures, parts, self.is_float, self.mismatches)
+from onnxq.numerics.metrics import HitRate
+from onnxq.results.comparison import ChoiceError, Comparison, TaskScore
 
 
 class ErrorAccumulator:
-    """Running sums of one model's error against the reference, for each output and part."""
+    """Running sums of one model's error against the reference: at its outputs, at its choices, and on its task."""
 
-    def __init__(self, part_names: Mapping[str, Sequence[str]], criteria: Criteria, by_run: bool = False) -> None:
-        self._criteria = criteria
-        self._sums = {name: _Sums() for name in part_names}
-        self._parts = {name: [(part, _Sums()) for part in parts] for name, parts in part_names.items()}
-        self._metrics = task_metrics(criteria)
-        self._samples = 0
-        self._running_sums: list[list[tuple[float, float]]] | None = [] if by_run else None
+    def __init__(self, layout: OutputLayout, criteria: Criteria, task: Task | str = "") -> None:
+        self._layout, self._criteria, self._task, self._samples = layout, criteria, task, 0
+        self._outputs = {
+            name: TensorSums(name, list(map(TensorSums, parts)), name not in layout.state | layout.decided)
+            for name, parts in layout.part_names.items()
+        }
+        self._before = [{at: TensorSums(name) for at, name in choice.inputs.items()} for choice in layout.choices]
+        self._same_choices = [HitRate() for _ in layout.choices]
+        self._scorer = task.scorer() if isinstance(task, Task) else None
+        self._top_one = None if criteria.labels is None else TopOne(criteria.labels, criteria, layout.answers)
+        self._metric = None if criteria.metric is None else UserMetric(criteria.metric)
 
-    def add(self, expected: ReferenceRun, outputs: Outputs) -> None:
+    def add(self, expected: ReferenceRun, observed: Observed) -> None:
         self._samples += expected.batch.count
-        mask = self._criteria.mask_of(expected.batch)
-        for name, want in expected.outputs.items():
-            self._add_output(name, as_array(want), as_array(outputs[name]), expected.owners.get(name), mask)
-        if self._running_sums is not None:
-            self._running_sums.append([(sums.difference.noise, sums.difference.signal) for sums in self._judged()])
-        for metric in self._metrics:
-            metric.add(expected, outputs)
+        self._add_errors(expected, observed)
+        for index, got in observed.choices.items():
+            if got.inputs:
+                matches = _same_choices(self._layout.choices[index], expected.choices[index].results[0], got.results[0])
+                self._same_choices[index].add(matches)
+        if self._scorer is not None:
+            answers = {name: as_array(observed.free[name]) for name in self._layout.answers}
+            for example, rows in examples_of(expected, list(answers), self._criteria):
+                self._scorer.add(example, {name: values[rows] for name, values in answers.items()})
+        for metric in (self._top_one, self._metric):
+            if metric is not None:
+                metric.add(expected, observed.free)
+
+    def add_stress(self, stress: Stress, observed: Iterator[Observed]) -> None:
+        """Take in the model's outputs for the peak and then for the blends, which only move the lower bounds."""
+        peak, blends = (ErrorAccumulator(self._layout, self._criteria.only_mask()) for _ in range(2))
+        with suppress(Error):  # a model may fail on values that no sample has
+            for errors, runs in ((peak, stress.peaks), (blends, stress.blends)):
+                for expected in runs:
+                    errors._add_errors(expected, next(observed))
+        for own, *others in zip(self._tensors(), peak._tensors(), blends._tensors(), strict=True):
+            own.set_stress(stress.tail_exponent, *others)
 
     def result(self) -> Comparison:
-        outputs = [
-            sums.result(name, [one.result(part, []) for part, one in self._parts[name] if one.difference.count])
-            for name, sums in self._sums.items()
+        choices = [
+            ChoiceError(spec.node, spec.op, same.percent, [sums.result() for sums in before.values() if sums.noises])
+            for spec, same, before in zip(self._layout.choices, self._same_choices, self._before, strict=True)
+            if spec.op not in RANDOM_OPS
         ]
-        return reduce(lambda result, metric: metric.fill(result), self._metrics, Comparison(self._samples, outputs))
+        score = self._task if self._scorer is None else self._scorer.result()
+        result = Comparison(
+            self._samples,
+            [sums.result() for sums in self._outputs.values()],
+            metric=None if self._metric is None else self._metric.result(),
+            task=score if isinstance(score, TaskScore) else None,
+            raw_because=score if isinstance(score, str) else "",
+            choices=choices,
+        )
+        return result if self._top_one is None else self._top_one.fill(result)
 
-    def run_noises(self) -> Array:
-        """Each run's share of the worst output's or part's noise, relative to its whole signal."""
-        differences = [sums.difference for sums in self._judged()]
-        worst = min(range(len(differences)), key=lambda index: differences[index].sqnr_db)
+    def sample_noises(self) -> Array:
+        """Each sample's share of the worst output's or part's noise, relative to its whole signal."""
+        counted = [sums for sums in self._tensors() if sums.counts and sums.noises] or self._tensors()
+        judged = (one for x in [x for x in counted if x.is_float] or counted for one in (x, *x.parts) if one.noises)
+        worst = min(judged, key=lambda sums: sums.difference.sqnr_db)
         with np.errstate(all="ignore"):
-            return self._by_run(worst)[0] / differences[worst].signal
+            return (
+                np.array(worst.noises) / worst.difference.signal if worst.difference.noise else np.array(worst.noises)
+            )
 
-    def assured_sqnr_db(self) -> float:
-        """The worst output's or part's SQNR, with a margin for how much the runs differ."""
-        return min(sqnr_lower_bound(*self._by_run(index)) for index in range(len(self._judged())))
+    def _tensors(self) -> list[TensorSums]:
+        return [*self._outputs.values(), *(sums for before in self._before for sums in before.values())]
 
-    def _by_run(self, index: int) -> tuple[Array, Array]:
-        """The noise and the signal that each run added to one output or part."""
-        with np.errstate(all="ignore"):
-            added = np.diff([(0, 0), *(sums[index] for sums in self._running_sums or ())], axis=0)
-        return added[:, 0], added[:, 1]
+    def _add_errors(self, expected: ReferenceRun, observed: Observed) -> None:
+        triples = []
+        for name, sums in self._outputs.items():
+            got = (observed.free if name in self._layout.decided else observed.held)[name]
+            triples.append((sums, as_array(expected.outputs[name]), as_array(got)))
+        for index, choice in observed.choices.items():
+            wanted = expected.choices[index].inputs
+            if len(wanted) == len(choice.inputs):
+                triples += [(sums, wanted[at], choice.inputs[at]) for at, sums in self._before[index].items()]
+        # The tensors that count share one division into samples, so that searches can pair their noises.
+        samples = sample_rows((want for sums, want, _ in triples if sums.counts), expected.batch.count)
+        mask = self._criteria.mask_of(expected.batch)
+        for sums, want, got in triples:
+            sums.add(want, got, expected.owners.get(sums.name), mask, samples if sums.counts else [...])
 
-    def _judged(self) -> list[_Sums]:
-        names = [name for name, sums in self._sums.items() if sums.is_float] or self._sums
-        return [sums for name in names for sums in (self._sums[name], *(part for _, part in self._parts[name]))]
 
-    def _add_output(self, name: str, want: Array, got: Array, owners: Array | None, mask: Array | None) -> None:
-        sums = self._sums[name]
-        sums.is_float = want.dtype.kind == "f"
-        has_classes = want.ndim > 1 or (want.ndim == 1 and mask is None)
-        has_classes = has_classes and want.shape[-1] > 1 and (mask is None or want.shape != mask.shape)
-        if want.shape != got.shape:
-            sums.add_mismatch(has_classes or not sums.is_float)
-            return
-        want, got = unmasked(want, mask), unmasked(got, mask)
-        if want.dtype.kind in "biuf":
-            sums.difference.add(want, got)
-        else:
-            sums.difference.add(np.ones(want.shape), want == got)
-        if not sums.is_float:
-            sums.agreement.add(want == got)
-            return
-        if has_classes:
-            sums.agreement.add(want.argmax(-1) == got.argmax(-1))
-        if owners is not None:
-            owners = unmasked(owners, mask)
-            for index, (_, part) in enumerate(self._parts[name]):
-                inside = owners == index
-                part.difference.add(want[inside], got[inside])
-                if has_classes and (rows := inside.sum(-1) > 1).any():
-                    best = [np.where(inside, values, -np.inf).argmax(-1)[rows] for values in (want, got)]
-                    part.agreement.add(best[0] == best[1])
+def _same_choices(choice: ChoiceSpec, want: Array, got: Array) -> Array:
+    """For each thing that was chosen, whether both models chose it. The order of a selection does not matter."""
+    if want.shape != got.shape or choice.op == "NonMaxSuppression":
+        first, second = ({row.tobytes() for row in np.atleast_1d(side)} for side in (want, got))
+        return np.array([row in first and row in second for row in first | second], bool)
+    if choice.op == "TopK":
+        both = np.sort(np.concatenate([want, got], choice.axis), choice.axis)
+        return np.arange(want.size) < np.count_nonzero(np.diff(both, axis=choice.axis) == 0)
+    return (want == got)[want | got] if want.dtype == bool else np.asarray(want == got)

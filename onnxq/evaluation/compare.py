@@ -2,15 +2,20 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import onnx
 
 from onnxq.data.batch import Batch
+from onnxq.data.samples import FEW
 from onnxq.errors import Error, quoted
 from onnxq.evaluation.accumulator import ErrorAccumulator
+from onnxq.evaluation.contender import Contender, Observed, needs_free_run
 from onnxq.evaluation.criteria import Criteria, at_real_tokens
-from onnxq.evaluation.reference import Reference
+from onnxq.evaluation.reference import Reference, ReferenceRun
+from onnxq.evaluation.stress import StressSource
 from onnxq.formats.metadata import ChannelTransform, changed_tensors, read_metadata
 from onnxq.graph.ir import FLOAT32, Model, Node, Tensor
 from onnxq.graph.layers import INTEGER_LAYERS, LAYER_OPS, QUANTIZER_OPS
@@ -19,8 +24,9 @@ from onnxq.graph.quantizers import count_int8_layers
 from onnxq.graph.taps import can_tap
 from onnxq.numerics.metrics import ErrorSums
 from onnxq.passes.probe import Probe
+from onnxq.progress import bar
 from onnxq.results.comparison import Comparison, LayerError
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.session import Runtime, Session
 
 _ANY_LAYER = (*LAYER_OPS, *INTEGER_LAYERS)
 _MOST_STEPS = 4
@@ -30,25 +36,44 @@ def compare_models(
     fp32: Model, quantized: Model, batches: Iterable[Batch], runtime: Runtime, criteria: Criteria, layers: bool
 ) -> Comparison:
     """The second model's error at its outputs, and with `layers` after each layer, in one pass."""
-    reference, other = Reference(fp32, criteria), Probe(quantized)
-    for name, other_name in _paired_outputs(fp32, quantized).items():
-        other.watch(name, other.tensors[other_name])
+    reference, other, twins = Reference(fp32, criteria), Probe(quantized), _paired_outputs(fp32, quantized)
     watched = _watch_layers(reference, other) if layers else {}
-    differences = {node: ErrorSums() for node in watched}
-    changes = changed_tensors(quantized)
-    accumulator = ErrorAccumulator(reference.part_names, criteria)
-    # The second model runs each batch as the first has done with it.
-    current: list[Batch] = []
-    other_runs = other.stream((_retyped(batch, quantized) for batch in iter(current.pop, None)), runtime, "")
-    for batch, want in reference.stream(batches, runtime, "comparing"):
-        current.append(batch)
-        _, got = next(other_runs)
-        accumulator.add(reference.run_of(batch, want), {name: got[name] for name in reference.part_names})
-        mask = criteria.mask_of(batch)
-        for node, name in watched.items():
-            if want[node].shape == got[node].shape:
-                values = changes[name].undo(got[node]) if name in changes else got[node]
-                differences[node].add(at_real_tokens(want[node], mask), at_real_tokens(values, mask))
+    differences, changes = {node: ErrorSums() for node in watched}, changed_tensors(quantized)
+    first, seen = Session(reference.model, runtime), StressSource()
+
+    def expected_for(batch: Batch) -> tuple[ReferenceRun, dict[Any, Any]]:
+        values = reference.picked(first.run(batch.feed, batch.label))
+        return reference.run_of(batch, values), values
+
+    batches = iter(batches)
+    head = [next(batches)]
+    head += islice(batches, FEW // head[0].count)
+    task = reference.task_for(expected_for(batch)[0] for batch in head)
+    accumulator = ErrorAccumulator(reference.layout, criteria, task)
+    contender = Contender(
+        other.model, reference.layout, needs_free_run(criteria, task, reference.layout.decided), twins
+    )
+    second = Session(contender.model, runtime)
+
+    def observe(run: ReferenceRun) -> tuple[Observed, dict[Any, Any]]:
+        results = [second.run(_retyped(x, quantized).feed, x.label) for x in contender.batches([run])]
+        return next(contender.observed(results)), other.picked(results[0])
+
+    with bar("comparing", "samples") as progress:
+        for batch in chain(head, batches):
+            run, want = expected_for(batch)
+            observed, got = observe(run)
+            accumulator.add(run, observed)
+            seen.add(batch)
+            mask = criteria.mask_of(batch)
+            for node, name in watched.items():
+                if want[node].shape == got[node].shape:
+                    values = changes[name].undo(got[node]) if name in changes else got[node]
+                    differences[node].add(at_real_tokens(want[node], mask), at_real_tokens(values, mask))
+            del want, got  # or two batches of activations would be alive at once
+            progress.update(batch.count)
+    stress = seen.stress(reference, first)
+    accumulator.add_stress(stress, (observe(run)[0] for run in (*stress.peaks, *stress.blends)))
     errors = [LayerError(x.name, x.op, d.sqnr_db, d.cosine, d.largest) for x, d in differences.items() if d.count]
     int8, weighted = count_int8_layers(quantized)
     return replace(accumulator.result(), layers=errors, int8_layers=int8, weighted_layers=weighted)

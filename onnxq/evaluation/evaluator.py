@@ -1,17 +1,22 @@
 """Scoring many models at their outputs, against a reference that runs only once."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from onnxq.data.batch import Batch
 from onnxq.data.disk_cache import DiskCache
 from onnxq.evaluation.accumulator import ErrorAccumulator
-from onnxq.evaluation.criteria import Criteria, Outputs
-from onnxq.evaluation.reference import Reference, ReferenceRun
+from onnxq.evaluation.contender import Contender, Observed, needs_free_run
+from onnxq.evaluation.criteria import Criteria
+from onnxq.evaluation.reference import OutputLayout, Reference, ReferenceRun
+from onnxq.evaluation.stress import Stress, StressSource
+from onnxq.evaluation.tasks.base import Task
 from onnxq.graph.ir import Model
+from onnxq.numerics.arrays import Array
 from onnxq.results.comparison import Comparison
 from onnxq.runtime.parallel import run_each
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.session import Runtime, Session
 
 
 @dataclass(frozen=True)
@@ -19,30 +24,63 @@ class Evaluator:
     """Some samples with the FP32 model's outputs for them, which are kept on disk."""
 
     runs: Iterable[ReferenceRun]
-    part_names: Mapping[str, Sequence[str]]
+    layout: OutputLayout
     criteria: Criteria
     runtime: Runtime
     origin: str
     """Where its samples are from: "evaluation", "set aside" or "calibration"."""
+    task: Task | str = ""
+    """Or why there is none."""
+    stress: Stress = field(default_factory=Stress)
 
     @staticmethod
     def of(model: Model, batches: Iterable[Batch], runtime: Runtime, criteria: Criteria, origin: str) -> "Evaluator":
         reference = Reference(model, criteria)
         runs = DiskCache(reference.digests(batches, runtime, "running FP32", reference.run_of)).filled()
-        return Evaluator(runs, reference.part_names, criteria, runtime, origin)
+        return Evaluator(runs, reference.layout, criteria, runtime, origin, reference.task_for(runs))
+
+    def with_stress(self, model: Model, source: StressSource) -> "Evaluator":
+        """With the FP32 `model`'s results for the made-up samples that the lower bound needs."""
+        if not source:
+            return self
+        reference = Reference(model, self.criteria)
+        return replace(self, stress=source.stress(reference, Session(reference.model, self.runtime)))
+
+    def without_task(self) -> "Evaluator":
+        return replace(self, task="")
+
+    def only_sqnr(self) -> "Evaluator":
+        """For searches that go by SQNR, which then pay for no other figure."""
+        return replace(self, criteria=self.criteria.only_mask(), task="")
 
     def batches(self) -> Iterator[Batch]:
         return (run.batch for run in self.runs)
 
+    def contender(self, model: Model, free_outputs: bool = False) -> Contender:
+        """With `free_outputs`, the outputs that a choice decides are wanted even if nothing scores the answers."""
+        decided = self.layout.decided if free_outputs else ()
+        return Contender(model, self.layout, needs_free_run(self.criteria, self.task, decided))
+
     def score(self, model: Model) -> Comparison:
-        return self.accumulate(self.outputs_of(model)).result()
+        """All of a model's figures, with their bounds."""
+        contender = self.contender(model, free_outputs=True)
+        observed = self._observe(contender, chain(self.runs, self.stress.peaks, self.stress.blends))
+        errors = self.accumulate(observed)
+        errors.add_stress(self.stress, observed)
+        return errors.result()
 
-    def outputs_of(self, model: Model) -> Iterator[Outputs]:
-        return run_each(model, self.runtime, self.batches(), lambda _, outputs: outputs)
+    def noises(self, model: Model) -> Array:
+        """Each sample's share of the worst output's noise, relative to its whole signal."""
+        return self.accumulate(self._observe(self.contender(model), self.runs)).sample_noises()
 
-    def accumulate(self, runs: Iterable[Outputs], by_run: bool = False) -> ErrorAccumulator:
-        """The errors of a model's outputs, for all the batches or for the first few."""
-        errors = ErrorAccumulator(self.part_names, self.criteria, by_run)
-        for outputs, expected in zip(runs, self.runs, strict=False):
-            errors.add(expected, {name: outputs[name] for name in self.part_names})
+    def accumulate(self, observed: Iterable[Observed]) -> ErrorAccumulator:
+        """The errors of a model's outputs, for all the runs or for the first few."""
+        errors = ErrorAccumulator(self.layout, self.criteria, self.task)
+        for expected, one in zip(self.runs, observed, strict=False):
+            errors.add(expected, one)
         return errors
+
+    def _observe(self, contender: Contender, runs: Iterable[ReferenceRun]) -> Iterator[Observed]:
+        return contender.observed(
+            run_each(contender.model, self.runtime, contender.batches(runs), lambda _, outputs: outputs)
+        )

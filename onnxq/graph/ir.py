@@ -264,6 +264,16 @@ class Model:
         return Model(_copy_graph(self.graph, {}), header, self.names.copy(), self.label, self.files)
 
 
+def with_inner(node: Node) -> list[Node]:
+    """A node, and every node of its bodies."""
+    return [node, *(inner for body in node.bodies for inner in body.walk())]
+
+
+def node_reads(node: Node) -> list[Tensor]:
+    """The tensors other than constants that a node or its bodies read."""
+    return [x for inner in with_inner(node) for x in inner.inputs if x.name and not isinstance(x, Constant)]
+
+
 def redirect(old: Tensor, new: Tensor) -> None:
     """Make every node that reads `old` read `new`."""
     for node in dict.fromkeys(old.outputs):

@@ -77,6 +77,7 @@ QUANTIZER_OPS = ("QuantizeLinear", "DequantizeLinear")
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 COMMUTING_OPS = (*RESHAPES, "Transpose", "MaxPool")
 """Quantizing before or after these gives the same values."""
+RANDOM_OPS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
 AVERAGE_POOLS = ("AveragePool", "GlobalAveragePool")
 _MOST_CONSTANT_TENSORS = 256  # bounds the walk back from an activation in a long graph
 

@@ -1,10 +1,10 @@
 """Cutting a model into consecutive sections, each a model of its own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import Any
 
-from onnxq.graph.ir import Constant, Model, Node, Tensor
+from onnxq.graph.ir import Model, Tensor, node_reads, with_inner
 from onnxq.graph.layers import LAYER_OPS
 from onnxq.graph.shapes import inferred_types
 
@@ -23,14 +23,14 @@ class Sections:
         self._last_read: dict[Tensor, int] = {}
         for position, node in enumerate(self._nodes):
             self._made_at |= dict.fromkeys((tensor for tensor in node.outputs if tensor.name), position)
-            self._last_read |= dict.fromkeys(_reads(node), position)
+            self._last_read |= dict.fromkeys(node_reads(node), position)
         blocked = self._crossing(x for x, at in self._made_at.items() if at >= 0 and not _can_feed(self._types[x.name]))
         self._last_read |= dict.fromkeys(model.graph.outputs, len(self._nodes))
         places = [position for position in range(len(self._nodes)) if not blocked[position]]
         cuts = places[nodes_each::nodes_each] if nodes_each else self._cuts_before_layers(places)
         self._starts = [0, *cuts, len(self._nodes)]
         spans = enumerate(self._nodes[start:end] for start, end in pairwise(self._starts))
-        self.section_of = {inner.name: index for index, span in spans for node in span for inner in _with_inner(node)}
+        self.section_of = {inner.name: index for index, span in spans for node in span for inner in with_inner(node)}
 
     def __len__(self) -> int:
         return len(self._starts) - 1
@@ -39,7 +39,7 @@ class Sections:
         """Sections `first` to `last` as a model. It returns all that later ones, or the user, read."""
         start, end = self._starts[first], self._starts[last + 1]
         nodes = self._nodes[start:end]
-        inputs = list({x: None for node in nodes for x in _reads(node) if self._made_at.get(x, end) < start})
+        inputs = list({x: None for node in nodes for x in node_reads(node) if self._made_at.get(x, end) < start})
         outputs = [x for node in nodes for x in node.outputs if x.name and self._last_read.get(x, 0) >= end]
         section = self._model.subset(nodes, inputs, outputs)
         for tensor in section.graph.inputs:
@@ -69,11 +69,3 @@ class Sections:
 def _can_feed(dtype: Any) -> bool:
     """Whether this is a type that numpy can carry from one section to the next."""
     return dtype is not None and dtype.kind in "biuf" and dtype.type.__module__ == "numpy"
-
-
-def _with_inner(node: Node) -> Sequence[Node]:
-    return [node, *(inner for body in node.bodies for inner in body.walk())]
-
-
-def _reads(node: Node) -> list[Tensor]:
-    return [x for inner in _with_inner(node) for x in inner.inputs if x.name and not isinstance(x, Constant)]

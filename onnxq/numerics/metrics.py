@@ -9,6 +9,7 @@ from onnxq.numerics.arrays import Array
 
 EXACT_DB = 200.0
 """The SQNR of identical values. It is finite so that JSON can hold it, and above what float32 can resolve."""
+_BLOCK = 1 << 20  # values that are widened to float64 at a time
 _STANDARD_ERRORS, _MOST_CHANCE_DB = 1.5, 4.0
 
 
@@ -23,7 +24,11 @@ class ErrorSums:
     largest: float = 0.0
 
     def add(self, want: Array, got: Array) -> None:
-        want, got = (np.asarray(values, np.float64).reshape(-1) for values in (want, got))
+        want, got = np.reshape(want, -1), np.reshape(got, -1)
+        for start in range(0, want.size, _BLOCK):
+            self._add_block(*(np.asarray(values[start : start + _BLOCK], np.float64) for values in (want, got)))
+
+    def _add_block(self, want: Array, got: Array) -> None:
         self.count += want.size
         regular = np.isfinite(want) & np.isfinite(got)
         if not regular.all():
@@ -37,6 +42,11 @@ class ErrorSums:
         self.other_signal += float(np.einsum("i,i", got, got))
         self.noise += float(np.einsum("i,i", error, error))
         self.largest = max(self.largest, float(np.abs(error).max(initial=0)))
+
+    def merge(self, other: "ErrorSums") -> None:
+        self.count, self.noise = self.count + other.count, self.noise + other.noise
+        self.signal, self.other_signal = self.signal + other.signal, self.other_signal + other.other_signal
+        self.largest = max(self.largest, other.largest)
 
     @property
     def sqnr_db(self) -> float:
@@ -76,17 +86,6 @@ def sqnr_of_noises(noises: Array) -> float:
     """The SQNR that noises relative to the signal add up to."""
     total = float(noises.sum())
     return -10 * math.log10(max(total, 10 ** (-EXACT_DB / 10))) if math.isfinite(total) else -math.inf
-
-
-def sqnr_lower_bound(noises: Array, signals: Array) -> float:
-    """The SQNR of these runs, less what luck in drawing them may have added."""
-    noise, signal = float(noises.sum()), float(signals.sum())
-    if not math.isfinite(noise):
-        return -math.inf
-    if len(noises) > 1 and signal:
-        # A run's noise may grow with its signal, as in a longer sentence. Only the rest is chance.
-        noise += _chance_in_sum(noises - signals * (noise / signal))
-    return ErrorSums(signal=signal, noise=noise).sqnr_db
 
 
 def is_worse(noises: Array, others: Array, allowance_db: float) -> bool:

@@ -67,10 +67,10 @@ def overflowing_tensors(model: Model, batches: Iterable[Batch], runtime: Runtime
     Each comes with the largest magnitude that it would hold if none overflowed, or inf where that is not known.
     Infinities that the model means to have, as in a mask, do not count.
     """
-    if not model.header.functions and not _has_half(model):
+    if not model.header.functions and not has_half(model):
         return {}
     model = inline_local_functions(model.copy())
-    if not _has_half(model):
+    if not has_half(model):
         return {}
     infer_shapes(model)
     ranges = _measure(model, batches, runtime)
@@ -92,7 +92,7 @@ def overflowing_tensors(model: Model, batches: Iterable[Batch], runtime: Runtime
     return found
 
 
-def _has_half(model: Model) -> bool:
+def has_half(model: Model) -> bool:
     """Whether anything brings FP16 into the graph. This needs no type inference."""
     half = onnx.TensorProto.FLOAT16
     return any(tensor.dtype == FLOAT16 for tensor in model.tensors().values()) or any(

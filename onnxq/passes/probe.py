@@ -1,6 +1,6 @@
 """A copy of a model that also returns inner tensors."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from onnxq.data.batch import Batch
@@ -27,6 +27,10 @@ class Probe:
         """Return the model's outputs so far under their own names."""
         self._outputs |= {tensor.name: tensor.name for tensor in self.model.graph.outputs}
 
+    def picked(self, values: Mapping[str, Any]) -> dict[Any, Any]:
+        """The watched tensors among the outputs of one run."""
+        return {key: values[name] for key, name in self._outputs.items()}
+
     def home(self, name: str, readers: Iterable[str] = ()) -> Graph:
         """Where to watch a tensor: in the one graph that reads it, so that a branch never taken yields nothing."""
         graphs = {self.nodes[reader].graph for reader in readers}
@@ -43,7 +47,7 @@ class Probe:
         with bar(title, "samples") as progress:
             for batch in batches:
                 values = session.run(batch.feed, batch.label)
-                watched = {key: values[name] for key, name in self._outputs.items()}
+                watched = self.picked(values)
                 del values
                 yield batch, watched
                 watched.clear()  # or two batches of activations would be alive at once
@@ -55,7 +59,7 @@ class Probe:
         """What `digest` makes of each batch's watched tensors. Batches run in parallel, so it should keep little."""
 
         def work(batch: Batch, values: dict[str, Any]) -> tuple[int, Result]:
-            return batch.count, digest(batch, {key: values[name] for key, name in self._outputs.items()})
+            return batch.count, digest(batch, self.picked(values))
 
         with bar(title, "samples") as progress:
             for count, result in run_each(self.model, runtime, batches, work):

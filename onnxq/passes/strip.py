@@ -10,6 +10,7 @@ from onnxq.graph.layers import INTEGER_LAYERS, LAYER_OPS, QUANTIZER_OPS, as_laye
 from onnxq.graph.linear import add_bias, channel_counts, is_linear_map
 from onnxq.graph.quantizers import dequantized_weight, quantizer_of
 from onnxq.graph.shapes import infer_shapes
+from onnxq.passes.barriers import remove_barriers
 from onnxq.passes.prepare.constants import fold_constants, remove_no_ops
 from onnxq.passes.prepare.widen import widen_half_precision
 
@@ -20,6 +21,7 @@ _RELU6 = 6
 def strip_quantizers(source: Model) -> Model:
     """A copy without Q/DQ nodes, in FP32. A weight that is stored as integers keeps its rounding."""
     model = inline_local_functions(source.copy())
+    remove_barriers(model)
     infer_shapes(model)
     widen_half_precision(model)
     fold_constants(model)

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain, islice
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from onnxq.data.batch import Batch
-from onnxq.data.samples import Samples, Selection
+from onnxq.data.samples import Samples, Selection, spread
 from onnxq.evaluation.criteria import Criteria
 from onnxq.evaluation.evaluator import Evaluator
+from onnxq.evaluation.stress import StressSource
 from onnxq.graph.ir import Model
 from onnxq.passes.prepare import runnable
 from onnxq.recipe import Recipe
@@ -18,63 +18,95 @@ from onnxq.runtime.batch_axis import rows_are_samples
 from onnxq.runtime.executor import CalibrationData, Executor
 from onnxq.runtime.session import Runtime
 
-_FEW = 8  # samples that the summary's error is taken on, where none are set aside
-# Every eighth run, so that they come from all over data that is sorted by class.
-_SET_ASIDE = range(7, 8 * 64, 8)
-_CONFIRMING = range(0, _SET_ASIDE.stop, 2)
+_ONE_IN, _MOST_SET_ASIDE, _MOST_CONFIRMING = 8, 64, 256
 
 
 @dataclass(frozen=True)
 class DataSplit:
     """The samples, by what they are used for. Each is None where there are none for that."""
 
+    source: Model
+    """The FP32 model, in a form that runs."""
     calibration: CalibrationData | None
+    evaluation: Samples | None
     tuning: Evaluator | None
     """For refinement. It never holds the evaluation samples, which so stay a fair test."""
-    evaluator: Evaluator | None
-    """For the summary, rankings and budgets."""
+    first: Evaluator | None
+    """The samples that can be judged on before calibration starts."""
+    is_first_final: bool
     executor: Executor
     files: Sequence[Path]
+
+    @cached_property
+    def evaluator(self) -> Evaluator | None:
+        """For the summary, rankings and budgets. Ask for it after calibration, which a stream must go through first."""
+        if self.first is None:
+            return None
+        chosen = self.first
+        if not self.is_first_final and self.calibration is not None:
+            chosen = Evaluator.of(
+                self.source, self.calibration.samples.few(), chosen.runtime, chosen.criteria, chosen.origin
+            )
+        is_rereadable = self.calibration is not None and self.calibration.samples.can_repeat
+        is_bounded = any(samples.holds_images for samples in self.sources)
+        batches = self._spread() if is_rereadable and self.evaluation is None else chosen.batches()
+        return chosen if is_bounded else chosen.with_stress(self.source, StressSource(batches))
+
+    @property
+    def sources(self) -> list[Samples]:
+        return [x for x in (self.calibration.samples if self.calibration else None, self.evaluation) if x is not None]
 
     @property
     def sets_aside(self) -> bool:
         return self.calibration is not None and bool(self.calibration.selection.without)
 
-    def confirming(self, source: Model) -> Evaluator | None:
-        """A second opinion on a search that went by the samples set aside, from four times as many of the others."""
-        if self.calibration is None or self.evaluator is None or self.evaluator.origin != "set aside":
+    def confirming(self) -> Evaluator | None:
+        """A second opinion on a search that went by the samples set aside, from up to 256 samples of all the data."""
+        if (first := self.evaluator) is None or first.origin != "set aside":
             return None
-        batches = self.calibration.samples.selected(Selection(only=_CONFIRMING))
-        criteria = replace(self.evaluator.criteria, metric=None)
-        return Evaluator.of(runnable(source), batches, self.executor.runtime, criteria, "calibration")
+        criteria = replace(first.criteria, metric=None, task="raw")
+        second = Evaluator.of(self.source, self._spread(), first.runtime, criteria, "calibration")
+        return replace(second, task=first.task, stress=first.stress)
 
     def require_label_count(self) -> None:
         """Check the labels against the calibration data, if they belong to it, once that has been read."""
-        if self.calibration is not None and self.evaluator is not None and self.evaluator.origin != "evaluation":
-            self.evaluator.criteria.require_label_count(self.calibration.samples)
+        if self.calibration is not None and self.first is not None and self.evaluation is None:
+            self.first.criteria.require_label_count(self.calibration.samples)
+
+    def _spread(self) -> Iterable[Batch]:
+        samples = self.sources[0]
+        return samples.selected(Selection(spread(samples.run_count(), _MOST_CONFIRMING, seed=1)))
 
 
 def split_data(
     source: Model, recipe: Recipe, data: Any, eval_data: Any, criteria: Criteria, executor: Executor, searching: bool
 ) -> DataSplit:
     """Open the samples, and run FP32 on those that judge. A search is never judged on samples that calibrate."""
-    calibration = tuning = evaluator = None
-    files, runtime, refining = [*criteria.label_files], executor.runtime, recipe.refine != "none"
+    calibration = evaluation = tuning = first = None
+    source, runtime, refining, sets_aside = runnable(source), executor.runtime, recipe.refine != "none", False
     if data is not None:
         sets_aside = refining or recipe.set_aside or (searching and eval_data is None)
-        samples = open_samples(data, runnable(source), runtime, sets_aside or recipe.all_tensors, criteria.label_files)
-        judged, selection = _set_aside(samples) if sets_aside else (samples.peek(_FEW), Selection())
-        calibration, files = CalibrationData(samples, selection, executor), [*files, *samples.files]
+        samples = open_samples(data, source, runtime, sets_aside or recipe.all_tensors, criteria.label_files)
+        judged, selection = _set_aside(samples) if sets_aside else (samples.peek(2), Selection())
+        calibration = CalibrationData(samples, selection, executor)
         if refining or eval_data is None:
             origin = "set aside" if selection.without else "calibration"
-            evaluator = Evaluator.of(runnable(source), judged, runtime, criteria, origin)
-            tuning = replace(evaluator, criteria=criteria.only_mask())
+            first = Evaluator.of(
+                source, judged, runtime, criteria if eval_data is None else criteria.only_mask(), origin
+            )
+            tuning = first.only_sqnr()
     if eval_data is not None:
-        samples = open_samples(eval_data, runnable(source), runtime, False, criteria.label_files)
-        evaluator = Evaluator.of(runnable(source), samples, runtime, criteria, "evaluation")
-        files += samples.files
-        criteria.require_label_count(samples)
-    return DataSplit(calibration, tuning, evaluator, executor, files)
+        evaluation = open_samples(eval_data, source, runtime, False, criteria.label_files)
+        first = Evaluator.of(source, evaluation, runtime, criteria, "evaluation")
+        criteria.require_label_count(evaluation)
+    files = [
+        *criteria.label_files,
+        *(calibration.samples.files if calibration else ()),
+        *(evaluation.files if evaluation else ()),
+    ]
+    return DataSplit(
+        source, calibration, evaluation, tuning, first, sets_aside or eval_data is not None, executor, files
+    )
 
 
 def open_samples(data: Any, model: Model, runtime: Runtime, repeated: bool, ignored: Sequence[Path] = ()) -> Samples:
@@ -83,8 +115,8 @@ def open_samples(data: Any, model: Model, runtime: Runtime, repeated: bool, igno
 
 
 def _set_aside(samples: Samples) -> tuple[Iterable[Batch], Selection]:
-    aside = samples.selected(Selection(only=_SET_ASIDE))
-    head = list(islice(aside, 2))
-    if len(head) < 2:  # so few that calibration needs them all
+    total = samples.run_count()
+    aside = spread(total, min(total // _ONE_IN, _MOST_SET_ASIDE))
+    if len(aside) < 2:  # so few that calibration needs them all
         return samples, Selection()
-    return chain(head, aside), Selection(without=_SET_ASIDE)
+    return samples.selected(Selection(aside)), Selection(without=frozenset(aside))

@@ -14,7 +14,7 @@ from onnxq.pipeline.finishing import Finished
 from onnxq.pipeline.preparation import PreparedModel
 from onnxq.results.details import MOST_RANKED_UNASKED, CurvePoint, Distribution, ReportDetails
 from onnxq.results.sensitivity import Sensitivity
-from onnxq.results.summary import int8_share
+from onnxq.results.summary import Summary, int8_share
 from onnxq.runtime.executor import Executor
 from onnxq.search.candidate import Candidate
 from onnxq.search.layer_groups import layer_groups
@@ -25,7 +25,12 @@ _BARS = 48
 
 
 def report_details(
-    prepared: PreparedModel, candidate: Candidate, end: Finished | None, split: DataSplit, ranking: Sensitivity | None
+    prepared: PreparedModel,
+    candidate: Candidate,
+    end: Finished | None,
+    split: DataSplit,
+    ranking: Sensitivity | None,
+    summary: Summary | None = None,
 ) -> ReportDetails:
     """The charts and tables of a report. `candidate` is from before any budget, and `end` is the result."""
     model, rows = candidate.emit() if end is None else (end.model, end.table.rows)
@@ -35,19 +40,25 @@ def report_details(
     batches, runtime = islice(evaluator.batches(), _DEPTH_RUNS), evaluator.runtime
     depth = compare_models(fp32, quantized, batches, runtime, evaluator.criteria.only_mask(), layers=True).layers
     if ranking is None and 0 < len(layer_groups(candidate.model, candidate.plan)) <= MOST_RANKED_UNASKED:
-        ranking = rank_layers(candidate, evaluator, prepared.multiply_adds, Executor(runtime), "sqnr")
-    curve = [] if ranking is None else _curve(prepared, candidate, evaluator, ranking)
+        ranking = rank_layers(candidate, evaluator.only_sqnr(), prepared.multiply_adds, Executor(runtime), "sqnr")
+    curve = [] if ranking is None else _curve(prepared, candidate, evaluator.only_sqnr(), ranking, summary)
     return ReportDetails(rows, _distributions(candidate), depth, ranking, curve)
 
 
 def _curve(
-    prepared: PreparedModel, candidate: Candidate, evaluator: Evaluator, ranking: Sensitivity
+    prepared: PreparedModel, candidate: Candidate, evaluator: Evaluator, ranking: Sensitivity, summary: Summary | None
 ) -> list[CurvePoint]:
-    count, points = len(ranking.layers), []
-    for reverted in sorted({0, *np.geomspace(1, max(count - 1, 1), 7).round().astype(int).tolist()} - {count}):
-        variant = candidate.keeping_float({x: "ranked" for group in ranking.layers[:reverted] for x in group.members})
-        comparison = evaluator.score(variant.emit()[0]) if reverted else ranking.together
-        points.append(CurvePoint(reverted, int8_share(prepared.summaries(variant.plan)) or 0, comparison))
+    """More and more layers in float. Those that a budget chose go first, so that the curve meets its result."""
+    in_float = {layer.name for layer in summary.layers if not layer.int8} if summary else set()
+    groups = sorted(ranking.layers, key=lambda group: group.name not in in_float)
+    count, chosen, points = len(groups), sum(group.name in in_float for group in groups), []
+    for reverted in sorted({0, chosen, *np.geomspace(1, max(count - 1, 1), 7).round().astype(int).tolist()} - {count}):
+        variant = candidate.keeping_float({x: "ranked" for group in groups[:reverted] for x in group.members})
+        result = summary.comparison if summary and reverted == chosen else None
+        comparison = result or (evaluator.score(variant.emit()[0]) if reverted else ranking.together)
+        points.append(
+            CurvePoint(reverted, int8_share(prepared.summaries(variant.plan)) or 0, comparison, result is not None)
+        )
     return points
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 
-from onnxq.data.samples import DataProfile
-from onnxq.evaluation.criteria import Gates
+from onnxq.data.samples import FEW, DataProfile
+from onnxq.evaluation.gates import Gates, without_task
 from onnxq.formats.metadata import recorded_profile
 from onnxq.formats.statistics import SavedStatistics
 from onnxq.formats.table import Rewrite, Table
@@ -19,6 +20,8 @@ from onnxq.pipeline.calibration import Saved, calibrate_model, plan_model
 from onnxq.pipeline.data_split import DataSplit
 from onnxq.pipeline.details import report_details
 from onnxq.pipeline.finishing import Finished, finish
+from onnxq.pipeline.judging import concluded, scored
+from onnxq.pipeline.plain_session import plain_session_warnings
 from onnxq.pipeline.preparation import PreparedModel
 from onnxq.pipeline.saved_scales import weight_drifts
 from onnxq.recipe import Recipe
@@ -41,16 +44,19 @@ class Outcome:
 
 def quantize_model(prepared: PreparedModel, split: DataSplit, gates: Gates, saved: Saved) -> Outcome:
     """Calibrate, finish and score a model. If it fails the gates, leave enough of it in float."""
+    if gates.min_score is not None and split.first is not None and isinstance(split.first.task, str):
+        raise without_task("--min-score", split.first.task)
     candidate, trials = calibrate_model(prepared, split, saved)
     recipe, evaluator, profile = prepared.recipe, split.evaluator, _profile(prepared.source, split, saved)
-    chosen, finished, ranking = candidate, finish(prepared, candidate, profile), None
-    comparison = None if evaluator is None else evaluator.score(finished.model)
-    if evaluator and comparison and gates.failures(comparison):
-        ranking = rank_layers(candidate, evaluator, prepared.multiply_adds, split.executor, "sqnr")
-        second = partial(split.confirming, prepared.source)
-        chosen = meet_budget(candidate, ranking, gates, lambda x: finish(prepared, x, profile).model, evaluator, second)
-        finished = finish(prepared, chosen, profile)
-        comparison = evaluator.score(finished.model)
+    chosen, ranking = candidate, None
+    if evaluator and gates:
+        rank = partial(rank_layers, candidate, evaluator.only_sqnr(), prepared.multiply_adds, split.executor, "sqnr")
+        chosen, ranking = meet_budget(
+            candidate, rank, gates, lambda x: finish(prepared, x, profile).model, evaluator, split.confirming
+        )
+    finished = finish(prepared, chosen, profile)
+    comparison = None if evaluator is None else scored(finished.model, split, gates)
+    tried = [] if evaluator is None else list(islice(evaluator.batches(), FEW))
     model, (int8, weighted) = finished.model, count_int8_layers(finished.model)
     dynamic = [tensor.name for tensor in model.graph.inputs if not tensor.is_static]
     summary = Summary(
@@ -67,10 +73,11 @@ def quantize_model(prepared: PreparedModel, split: DataSplit, gates: Gates, save
         rewrites=_rewrite_counts(finished.table.rewrites),
         drifts=weight_drifts(candidate) if isinstance(saved, Table) else [],
         missing_shards=saved.missing_shards if isinstance(saved, SavedStatistics) else [],
+        warnings=plain_session_warnings(prepared.source, model, tried, split.executor.runtime),
     )
     if recipe.all_tensors:
         finished = replace(finished, table=with_every_activation(prepared, split.calibration, finished.table, saved))
-    details = partial(report_details, prepared, candidate, finished, split, ranking)
+    details = partial(report_details, prepared, candidate, finished, split, ranking, summary)
     budget_recipe = rebuilding_recipe(prepared.model, chosen, split.sets_aside) if gates else None
     return Outcome(finished, summary, budget_recipe, details)
 
@@ -79,9 +86,12 @@ def rank_model(
     prepared: PreparedModel, split: DataSplit, saved: Saved, rank_by: str
 ) -> tuple[Sensitivity, Callable[[], ReportDetails]]:
     """Calibrate a model and rank its layers. The function that comes with it measures what a report adds."""
-    assert split.evaluator is not None
+    if rank_by == "score" and split.first is not None and isinstance(split.first.task, str):
+        raise without_task("--rank-by score", split.first.task)
     candidate, _ = calibrate_model(prepared, split, saved)
+    assert split.evaluator is not None
     ranking = rank_layers(candidate, split.evaluator, prepared.multiply_adds, split.executor, rank_by)
+    ranking = replace(ranking, together=concluded(ranking.together, split, Gates()))
     return ranking, partial(report_details, prepared, candidate, None, split, ranking)
 
 

@@ -14,6 +14,7 @@ from onnxq.passes.probe import Probe
 from onnxq.passes.workload import watch_multiply_adds
 from onnxq.recipe import Recipe
 from onnxq.results.summary import LayerSummary
+from onnxq.runtime.session import Session
 
 _VERIFIED_RUNS = 2
 _LEAST_PREPARED_DB = 40  # reordered float arithmetic is near 100 dB, and an FP16 source near 55
@@ -43,11 +44,13 @@ def prepare_verified(source: Model, recipe: Recipe, evaluator: Evaluator | None)
         model = prepare(source, recipe, fold)
         least = _LEAST_REQUANTIZED_DB if any(x.op == "QuantizeLinear" for x in model.nodes()) else _LEAST_PREPARED_DB
         probe = Probe(model)
-        probe.watch_outputs()
         layers = watch_multiply_adds(probe)
-        stream = probe.stream(islice(evaluator.batches(), _VERIFIED_RUNS), evaluator.runtime, "", optimized=False)
-        runs = [dict(values) for _, values in stream]
-        result = replace(evaluator, criteria=Criteria()).accumulate(runs).result()
+        plain = replace(evaluator, criteria=Criteria(), task="", runs=list(islice(evaluator.runs, _VERIFIED_RUNS)))
+        contender = plain.contender(probe.model)
+        session = Session(contender.model, evaluator.runtime, optimized=False)
+        results = [session.run(batch.feed, batch.label) for batch in contender.batches(plain.runs)]
+        result, runs = plain.accumulate(contender.observed(results)).result(), list(map(probe.picked, results))
+        del session
         if result.sqnr_db >= least:
             counts = {x.name: factor * sum(float(run[x].sum()) for run in runs) for x, factor in layers.items()}
             return PreparedModel(source, model, recipe, {name: count / len(runs) for name, count in counts.items()})

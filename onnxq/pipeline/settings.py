@@ -34,7 +34,7 @@ def settle_recipe(
     return replace(recipe, set_aside=False), warnings
 
 
-def settle_for_plan(recipe: Recipe | None, source: Model | None = None) -> tuple[Recipe, list[str]]:
+def settle_for_plan(recipe: Recipe | None, source: Model) -> tuple[Recipe, list[str]]:
     """`settle_recipe` for `plan`, which shows what `quantize` would do with data."""
     asked = checked_recipe(recipe)
     recipe, warnings = without_unused(asked, with_defaults(asked), source, None)

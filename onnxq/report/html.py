@@ -1,27 +1,19 @@
 """Results as one HTML file that needs no network."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from onnxq.report import wording
 from onnxq.report.charts import Chart, histogram_path, line_chart
 from onnxq.report.terminal import summary_notes
-from onnxq.report.wording import JUDGED_ON, decibels, float_layers, percent
+from onnxq.report.wording import agreement_of, decibels, float_layers, percent
 from onnxq.results.comparison import Comparison, LayerError
 from onnxq.results.details import MOST_RANKED_UNASKED, ReportDetails
 from onnxq.results.sensitivity import Sensitivity
-from onnxq.results.summary import FAR_DB, Summary
-
-_CLOSE_DB = 25.0
-
-
-@dataclass(frozen=True)
-class _Verdict:
-    tone: str
-    headline: str
+from onnxq.results.summary import Summary
 
 
 def quantization_page(name: str, summary: Summary, details: ReportDetails) -> str:
@@ -29,51 +21,34 @@ def quantization_page(name: str, summary: Summary, details: ReportDetails) -> st
     weighted = [layer.int8 for layer in summary.layers if layer.weighted]
     notes = [f"Calibrated on {summary.calibration_samples} samples"] if summary.calibration_samples else []
     title, counts = f"{name}, quantized for {summary.target}", (sum(weighted), len(weighted))
-    extras: dict[str, Any] = {"judged_on": JUDGED_ON.get(summary.judged_on or ""), "int8_share": summary.int8_share}
+    extras: dict[str, Any] = {"origin": summary.judged_on, "int8_share": summary.int8_share}
     extras |= {"notes": notes + summary_notes(summary), "float_layers": float_layers(summary.layers)}
-    return _page(title, _verdict(summary.comparison), summary.comparison, details, layer_counts=counts, **extras)
+    return _page(title, summary.comparison, details, layer_counts=counts, **extras)
 
 
 def comparison_page(fp32_name: str, quantized_name: str, comparison: Comparison, details: ReportDetails) -> str:
     """The report of `compare`."""
     title, counts = f"{quantized_name} against {fp32_name}", (comparison.int8_layers, comparison.weighted_layers)
-    return _page(title, _verdict(comparison), comparison, details, layer_counts=counts)
+    return _page(title, comparison, details, layer_counts=counts)
 
 
 def sensitivity_page(name: str, result: Sensitivity, details: ReportDetails) -> str:
     """The report of `sensitivity`."""
-    verdict = _verdict(result.together)
-    if result.layers:
-        worst = result.layers[0]
-        harm = f" {worst.name} hurts most: alone it leaves {decibels(worst.sqnr_db)} dB."
-        verdict = _Verdict(verdict.tone, verdict.headline + harm)
-    judged_on = JUDGED_ON.get(result.judged_on or "")
-    title = f"Sensitivity of {name}"
-    return _page(title, verdict, result.together, details, judged_on=judged_on, int8_share=result.int8_share)
+    remark = next((f"{x.name} hurts most: alone it leaves {decibels(x.sqnr_db)} dB." for x in result.layers), None)
+    extras = {"origin": result.judged_on, "int8_share": result.int8_share, "remark": remark}
+    return _page(f"Sensitivity of {name}", result.together, details, **extras)
 
 
-def _verdict(comparison: Comparison | None) -> _Verdict:
-    if comparison is None:
-        return _Verdict("unknown", "Not measured: there were no samples to judge on.")
-    if comparison.failures:
-        return _Verdict("bad", f"Failed: {'; '.join(comparison.failures)}.")
-    figure = f"{decibels(comparison.sqnr_db)} dB at {comparison.worst.name}"
-    if not comparison.sqnr_db >= FAR_DB:
-        return _Verdict("bad", f"Far from FP32: {figure}. Do not deploy it untested.")
-    if comparison.sqnr_db < _CLOSE_DB:
-        return _Verdict("fair", f"Noticeably off FP32: {figure}. Check it on your own task.")
-    return _Verdict("good", f"Close to FP32: {figure}.")
-
-
-def _page(title: str, verdict: _Verdict, comparison: Comparison | None, details: ReportDetails, **extras: Any) -> str:
+def _page(title: str, comparison: Comparison | None, details: ReportDetails, **extras: Any) -> str:
     environment = Environment(loader=PackageLoader("onnxq.report"), autoescape=True, undefined=StrictUndefined)
     environment.trim_blocks = environment.lstrip_blocks = True
     environment.filters |= {"decibels": decibels, "percent": percent, "histogram_path": histogram_path}
-    absent = dict.fromkeys(("judged_on", "int8_share", "layer_counts", "notes", "float_layers"))
+    absent = dict.fromkeys(("origin", "remark", "int8_share", "layer_counts", "notes", "float_layers"))
     extras |= {"depth": _depth_chart(details.depth), "curve": _curve_chart(details)}
-    environment.globals |= {"most_ranked": MOST_RANKED_UNASKED, "version": version("onnxq")}
+    extras["has_agreement"] = comparison and any(agreement_of(x, comparison) is not None for x in comparison.outputs)
+    environment.globals |= {"most_ranked": MOST_RANKED_UNASKED, "version": version("onnxq"), "words": wording}
     template = environment.get_template("page.html")
-    return template.render(absent | extras, title=title, verdict=verdict, comparison=comparison, details=details)
+    return template.render(absent | extras, title=title, comparison=comparison, details=details)
 
 
 def _depth_chart(layers: Sequence[LayerError]) -> Chart | None:
@@ -85,7 +60,11 @@ def _depth_chart(layers: Sequence[LayerError]) -> Chart | None:
 
 def _curve_chart(details: ReportDetails) -> Chart | None:
     points = [
-        (x.int8_share, x.comparison.sqnr_db, f"{x.reverted} in float: {decibels(x.comparison.sqnr_db)} dB")
+        (
+            x.int8_share,
+            x.comparison.sqnr_db,
+            f"{x.reverted} in float: {decibels(x.comparison.sqnr_db)} dB{' (this model)' * x.is_result}",
+        )
         for x in details.curve
     ]
     return line_chart("multiply-adds in INT8, %", "SQNR, dB", points) if len(points) > 1 else None

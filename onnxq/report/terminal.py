@@ -6,42 +6,58 @@ from typing import Any
 from tabulate import tabulate
 from tqdm import tqdm
 
-from onnxq.errors import printable
-from onnxq.report.wording import JUDGED_ON, decibels, float_layers, left_over_note, percent
+from onnxq.errors import printable, shortened
+from onnxq.report.wording import (
+    JUDGED_ON,
+    SQNR_LEGEND,
+    agreement_of,
+    choice_notes,
+    decibels,
+    float_layers,
+    input_ranges,
+    left_over_note,
+    percent,
+    raw_note,
+    score_details,
+)
 from onnxq.results.comparison import Comparison, OutputError
 from onnxq.results.findings import CheckResult, Finding
+from onnxq.results.printed import text_of
 from onnxq.results.sensitivity import LayerSensitivity, Sensitivity
-from onnxq.results.summary import FAR_DB, LayerSummary, PlanResult, SavedFiles, Summary
+from onnxq.results.summary import LayerSummary, PlanResult, SavedFiles, Summary
 
 _MOST_NAMES = 3
-_MOST_OUTPUTS = 12
+_MOST_OUTPUTS, _MOST_PARTS, _MOST_INPUTS = 6, 4, 4
+_LONGEST_LAYER = 80
 _MOST_FINDINGS = 10  # of one rule
 
 
-def summary_text(summary: Summary, saved: SavedFiles) -> str:
+@text_of.register(Summary)
+def summary_text(summary: Summary, saved: SavedFiles | None = None) -> str:
     """What `quantize` prints."""
-    share = "" if summary.int8_share is None else f", {summary.int8_share:.1f}% of multiply-adds"
-    lines = [f"INT8: {_layer_counts(summary.layers)}{share}"]
+    result, share = (
+        summary.comparison,
+        "" if summary.int8_share is None else f", {summary.int8_share:.1f}% of multiply-adds",
+    )
+    lines = [] if result is None else [*_verdict_lines(result, summary.judged_on), ""]
+    lines.append(f"INT8: {_layer_counts(summary.layers)}{share}")
     lines += [printable(f"Float: {why}: {_some(names)}") for why, names in float_layers(summary.layers).items()]
     if summary.calibration_samples:
         lines.append(f"Calibrated on {summary.calibration_samples} samples{left_over_note(summary.left_over_samples)}")
+    lines += [] if result is None else _input_lines(result)
     lines += summary_notes(summary)
     lines += map(_finding_line, summary.findings[:_MOST_NAMES])
-    if (result := summary.comparison) is not None:
-        lines += ["", f"Error against FP32, on {result.samples} {JUDGED_ON[summary.judged_on or '']}:"]
-        lines += _error_lines(result, _MOST_OUTPUTS)
-        if summary.is_far:
-            lines += [
-                "",
-                f"WARNING: the result is FAR FROM FP32: {printable(result.worst.name)} has {result.sqnr_db:.1f} dB, "
-                f"under {FAR_DB:g}. Do not deploy it untested.",
-                "`onnxq sensitivity` finds the layers that hurt, and --min-sqnr leaves them in float.",
-            ]
-    size, source_size = (tqdm.format_sizeof(count, "B") for count in (saved.size, saved.source_size))
-    written = [f"Wrote {saved.model}: {size}, from {source_size}", *(f"Wrote {path}" for path in saved.others)]
-    return "\n".join(
-        [*lines, "", *map(printable, written), *_warning_lines(saved.warnings), *map(printable, saved.usage)]
-    )
+    if result is not None:
+        lines += [
+            "",
+            f"Error against FP32, on {result.samples} {JUDGED_ON[summary.judged_on or '']}:",
+            *_error_lines(result),
+        ]
+    if saved is not None:
+        size, source_size = (tqdm.format_sizeof(count, "B") for count in (saved.size, saved.source_size))
+        written = [f"Wrote {saved.model}: {size}, from {source_size}", *(f"Wrote {path}" for path in saved.others)]
+        lines += ["", *map(printable, written), *_warning_lines(saved.warnings), *map(printable, saved.usage)]
+    return "\n".join(lines)
 
 
 def summary_notes(summary: Summary) -> list[str]:
@@ -67,11 +83,14 @@ def summary_notes(summary: Summary) -> list[str]:
     return lines + _warning_lines(summary.warnings)
 
 
+@text_of.register
 def sensitivity_text(result: Sensitivity) -> str:
     """What `sensitivity` prints."""
     columns: dict[str, Callable[[LayerSensitivity], str]] = {
-        "layer": lambda x: x.name + (f" (+{len(x.members) - 1})" if x.members[1:] else ""),
+        "layer": lambda x: shortened(x.name, _LONGEST_LAYER) + (f" (+{len(x.members) - 1})" if x.members[1:] else ""),
         "op": lambda x: x.op,
+        **({"score": lambda x: percent(x.score)} if result.rank_by == "score" else {}),
+        **({"metric": lambda x: f"{x.metric:.6g}"} if result.together.metric is not None else {}),
         "output dB": lambda x: decibels(x.sqnr_db),
         **({"agreement": lambda x: percent(x.agreement)} if result.rank_by == "agreement" else {}),
         **({"top-1": lambda x: percent(x.accuracy)} if result.together.accuracy else {}),
@@ -89,22 +108,32 @@ def sensitivity_text(result: Sensitivity) -> str:
         "",
         *(["(+N): with N more layers that share its quantizer."] if any(x.members[1:] for x in result.layers) else []),
         f"All together: {together}.",
+        *_verdict_lines(result.together, result.judged_on),
         *_warning_lines(result.warnings),
     ]
     return "\n".join(lines)
 
 
-def comparison_text(result: Comparison, layers: bool) -> str:
+@text_of.register(Comparison)
+def comparison_text(result: Comparison, layers: bool = True) -> str:
     """What `compare` prints."""
     counts = f"{result.int8_layers} of {result.weighted_layers} weighted layers are INT8"
-    lines = [f"{result.samples} samples{left_over_note(result.left_over_samples)}; {counts}", ""]
-    lines += _error_lines(result, None)
-    if layers:
-        rows = [(x.name, x.op, decibels(x.sqnr_db), f"{x.cosine:.5f}", f"{x.max_abs_error:.4g}") for x in result.layers]
+    lines = [
+        *_verdict_lines(result, None),
+        "",
+        f"{result.samples} samples{left_over_note(result.left_over_samples)}; {counts}",
+    ]
+    lines += [*_input_lines(result), "", *_error_lines(result)]
+    if layers and result.layers:
+        rows = [
+            (shortened(x.name, _LONGEST_LAYER), x.op, decibels(x.sqnr_db), f"{x.cosine:.5f}", f"{x.max_abs_error:.4g}")
+            for x in result.layers
+        ]
         lines += ["", table(("layer", "op", "SQNR dB", "cosine", "largest error"), rows, left=2)]
     return "\n".join([*lines, *(f"FAILED: {printable(failure)}" for failure in result.failures)])
 
 
+@text_of.register
 def check_text(result: CheckResult) -> str:
     """What `check` prints."""
     by_rule: dict[tuple[str, str], list[Finding]] = {}
@@ -124,6 +153,7 @@ def check_text(result: CheckResult) -> str:
     return "\n".join(lines)
 
 
+@text_of.register
 def plan_text(result: PlanResult) -> str:
     """What `plan` prints."""
     rows = [(x.name, x.op, "INT8" if x.int8 else f"float: {x.float_reason}") for x in result.layers]
@@ -144,26 +174,60 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], left: int) -> s
     return tabulate(cells, headers, disable_numparse=True, colalign=alignment)
 
 
-def _error_lines(result: Comparison, most: int | None) -> list[str]:
-    def row(name: str, error: OutputError) -> tuple[str, ...]:
-        figures = decibels(error.sqnr_db), f"{error.cosine:.5f}", f"{error.max_abs_error:.4g}"
-        return (name, *figures, percent(error.agreement))
-
-    shown = result.outputs
-    if most is not None and len(shown) > most:
-        shown = sorted(shown, key=lambda output: min(one.sqnr_db for one in (output, *output.parts)))[:most]
-    rows = [x for one in shown for x in (row(one.name, one), *(row(f"- part {p.name}", p) for p in one.parts))]
-    lines = [table(("output", "SQNR dB", "cosine", "largest error", "agreement"), rows, left=1)]
-    if len(shown) < len(result.outputs):
-        lines.append(f"These are the worst of {len(result.outputs)} outputs.")
-    lines += [
-        f"{printable(output.name)} had another shape in {output.shape_mismatches} run(s), which counts as wholly wrong."
-        for output in shown
-        if output.shape_mismatches
-    ]
+def _verdict_lines(result: Comparison, judged_on: str | None) -> list[str]:
+    lines = []
+    if (task := result.task) is not None:
+        lines.append(f"Score ({task.name}): {task.score:.1f}% {task.measure}")
+        lines.append(f"  {score_details(task, result.samples, judged_on)}")
     if (top := result.accuracy) is not None:
         lines.append(f"Top-1: {top.fp32:.2f}% in FP32, {top.quantized:.2f}% quantized ({0.0 - top.drop:+.2f} points)")
-    return lines
+    if result.metric is not None:
+        lines.append(f"Your metric: {result.metric:.6g}")
+    lines += [f"Verdict: {result.verdict}. {result.verdict_reason}", f"Next: {result.next_step}"]
+    lines += [raw_note(result)] if result.raw_because else []
+    return [*map(printable, lines), *_warning_lines(x for x in result.warnings if x not in result.verdict_reason)]
+
+
+def _input_lines(result: Comparison) -> list[str]:
+    ranges = input_ranges(result)
+    rest = f"; and {len(ranges) - _MOST_INPUTS} more" if len(ranges) > _MOST_INPUTS else ""
+    return [printable(f"Inputs: {'; '.join(ranges[:_MOST_INPUTS])}{rest}")] if ranges else []
+
+
+def _error_lines(result: Comparison) -> list[str]:
+    def row(name: str, error: OutputError) -> tuple[str, ...]:
+        figures = (
+            decibels(error.sqnr_db),
+            decibels(error.sqnr_low_db),
+            f"{error.cosine:.5f}",
+            f"{error.max_abs_error:.4g}",
+        )
+        return (name, *figures, *([percent(agreement_of(error, result))] if has_agreement else []))
+
+    counted = [(shortened(x.name), x) for x in result.outputs if x.counts]
+    counted += [(f"{shortened(x.name)}, before {choice.op}", x) for choice in result.choices for x in choice.inputs]
+    shown = _worst(counted, _MOST_OUTPUTS)
+    has_agreement = any(agreement_of(error, result) is not None for _, error in shown)
+    rows = []
+    for name, error in shown:
+        parts = [(f"- part {shortened(part.name)}", part) for part in error.parts]
+        rows += [row(name, error), *(row(*pair) for pair in _worst(parts, _MOST_PARTS))]
+    headers = ["output", "SQNR dB", "at least", "cosine", "largest error", *["agreement"] * has_agreement]
+    lines = [f"These are the worst of {len(counted)} outputs. --json lists all."] if len(shown) < len(counted) else []
+    lines += [
+        f"{name} had another shape in {error.shape_mismatches} run(s), which count as wholly wrong."
+        for name, error in shown
+        if error.shape_mismatches
+    ]
+    if others := [output.name for output in result.outputs if not output.counts]:
+        lines.append(f"Not counted, as state or as the result of a choice: {_some(others)}")
+    return [table(headers, rows, left=1), SQNR_LEGEND, *map(printable, lines + choice_notes(result))]
+
+
+def _worst(named: list[tuple[str, OutputError]], most: int) -> list[tuple[str, OutputError]]:
+    if len(named) <= most:
+        return named
+    return sorted(named, key=lambda pair: min(one.sqnr_db for one in (pair[1], *pair[1].parts)))[:most]
 
 
 def _layer_counts(layers: Sequence[LayerSummary]) -> str:
@@ -185,4 +249,4 @@ def _finding_line(finding: Finding) -> str:
 
 def _some(names: Sequence[str]) -> str:
     rest = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + rest
+    return ", ".join(map(shortened, names[:_MOST_NAMES])) + rest

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from onnxq.errors import shortened
+from onnxq.results.comparison import Comparison, OutputError, TaskScore
 from onnxq.results.summary import LayerSummary
 
 JUDGED_ON = {
@@ -10,6 +12,7 @@ JUDGED_ON = {
     "set aside": "samples set aside from calibration",
     "calibration": "samples that also calibrated, so it may flatter",
 }
+SQNR_LEGEND = 'SQNR: 20 dB is an error of 10%, 40 dB of 1%. Unseen samples exceed "at least" 19 times in 20.'
 
 
 def decibels(value: float | None) -> str:
@@ -34,3 +37,39 @@ def float_layers(layers: Sequence[LayerSummary]) -> dict[str, list[str]]:
 def left_over_note(count: int) -> str:
     """The remark on samples that did not fill a fixed batch, if there were any."""
     return f" ({count} more were NOT USED: they do not fill the model's fixed batch)" if count else ""
+
+
+def score_details(task: TaskScore, samples: int, judged_on: str | None) -> str:
+    """A score's interval, its samples, and the task's other figures."""
+    interval = (
+        f"very likely {task.low:.1f} to {task.high:.1f}%, from {samples} {JUDGED_ON.get(judged_on or '', 'samples')}"
+    )
+    return f"{task.remark}; {interval}" if task.remark else interval
+
+
+def raw_note(result: Comparison) -> str:
+    """Why there is no task's score."""
+    return f"Task: raw. The outputs are judged as plain numbers, as {result.raw_because}."
+
+
+def input_ranges(result: Comparison) -> list[str]:
+    """Each input with its least and greatest value."""
+    return [f"{shortened(name)} from {least:.5g} to {most:.5g}" for name, (least, most) in result.input_ranges.items()]
+
+
+def agreement_of(error: OutputError, result: Comparison) -> float | None:
+    """An output's agreement, where it is about classes. The argmax of an embedding or of a box means nothing."""
+    has_classes = result.accuracy is not None or (result.task is not None and result.task.name == "classify")
+    return error.agreement if has_classes or not error.is_float else None
+
+
+def choice_notes(result: Comparison) -> list[str]:
+    """A line for each kind of discrete choice, with the lowest agreement among those of that kind."""
+    by_op: dict[str, list[float]] = {}
+    for choice in result.choices:
+        by_op.setdefault(choice.op, []).append(100 if choice.agreement is None else choice.agreement)
+    return [
+        f"{op}{f', worst of {len(shares)}' if shares[1:] else ''}: {min(shares):.1f}% of its choices are FP32's. "
+        "SQNR is taken before it, and with FP32's choices after it."
+        for op, shares in by_op.items()
+    ]

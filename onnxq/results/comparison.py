@@ -1,10 +1,12 @@
 """How far one model's outputs are from another's."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from onnxq.files import finite_document
 from onnxq.numerics.metrics import EXACT_DB
+from onnxq.results.printed import Printed
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,43 @@ class OutputError:
     is_float: bool = True
     shape_mismatches: int = 0
     """Runs in which the two models gave different shapes."""
+    sqnr_low_db: float = -math.inf
+    """What unseen samples exceed 19 times in 20."""
+    counts: bool = True
+    """Whether gates, searches and the verdict go by it. State does not count, nor what only a choice decides."""
+
+
+@dataclass(frozen=True)
+class ChoiceError:
+    """A discrete choice, such as NMS: how often it is FP32's, and the error in what it chooses by."""
+
+    name: str
+    op: str
+    agreement: float | None
+    inputs: list[OutputError]
+
+
+@dataclass(frozen=True)
+class TaskScore:
+    """How near a model's answers are to FP32's, in percent, with a 95% interval."""
+
+    name: str
+    score: float
+    low: float
+    high: float
+    bad_under: float
+    good_from: float
+    measure: str
+    """What the score is, in plain words."""
+    remark: str
+    """`figures`, in words."""
+    figures: dict[str, float]
+    """The task's other figures. In JSON they stand beside the score."""
+
+    @property
+    def is_vague(self) -> bool:
+        """Whether the interval takes in both a bad and a good score, as it does with too few samples."""
+        return self.low < self.bad_under and self.high >= self.good_from
 
 
 @dataclass(frozen=True)
@@ -52,7 +91,7 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Printed):
     """How far a model's outputs are from the FP32 model's."""
 
     samples: int
@@ -65,16 +104,37 @@ class Comparison:
     left_over_samples: int = 0
     failures: list[str] = field(default_factory=list)
     """The gates that it does not pass."""
+    task: TaskScore | None = None
+    raw_because: str = ""
+    """Why there is no task's score, unless none was wanted."""
+    choices: list[ChoiceError] = field(default_factory=list)
+    input_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    """What looks wrong with the samples or the labels."""
+    overflows: list[str] = field(default_factory=list)
+    """The FP16 tensors that would be infinite on these samples."""
+    verdict: str | None = None
+    """"good", "doubtful" or "bad"."""
+    verdict_reason: str = ""
+    next_step: str = ""
 
     @property
     def passed(self) -> bool:
         return not self.failures
 
     @property
+    def judged(self) -> list[OutputError]:
+        """The outputs, parts and inputs of choices whose SQNR counts. Class indices have none to speak of."""
+        counted = [x for x in (*self.outputs, *(y for choice in self.choices for y in choice.inputs)) if x.counts]
+        return [one for x in [x for x in counted if x.is_float] or counted or self.outputs for one in (x, *x.parts)]
+
+    @property
     def worst(self) -> OutputError:
-        """The output or part with the lowest SQNR. Class indices and counts have none to speak of."""
-        judged = [output for output in self.outputs if output.is_float] or self.outputs
-        return min((one for output in judged for one in (output, *output.parts)), key=lambda one: one.sqnr_db)
+        return min(self.judged, key=lambda one: one.sqnr_db)
+
+    @property
+    def sqnr_low_db(self) -> float:
+        return min(one.sqnr_low_db for one in self.judged)
 
     @property
     def sqnr_db(self) -> float:
@@ -82,8 +142,17 @@ class Comparison:
 
     @property
     def agreement(self) -> float | None:
-        every = (one.agreement for output in self.outputs for one in (output, *output.parts))
+        every = (one.agreement for x in self.outputs if x.counts or not x.is_float for one in (x, *x.parts))
         return min((percent for percent in every if percent is not None), default=None)
 
     def to_json(self) -> dict[str, Any]:
-        return finite_document(asdict(self) | {"passed": self.passed})
+        return as_document(self) | {"passed": self.passed}
+
+
+def as_document(result: Any) -> dict[str, Any]:
+    """A result as its JSON file holds it."""
+
+    def entries(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in pairs if key != "figures"} | dict(pairs).get("figures", {})
+
+    return finite_document(asdict(result, dict_factory=entries))

@@ -28,6 +28,8 @@ class CurvePoint:
     reverted: int
     int8_share: float
     comparison: Comparison
+    is_result: bool = False
+    """Whether this is the model that was written."""
 
 
 @dataclass(frozen=True)

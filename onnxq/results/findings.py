@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from onnxq.graph.ir import Node
+from onnxq.results.printed import Printed
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class CheckResult:
+class CheckResult(Printed):
     """What `check` found in a model."""
 
     target: str

@@ -1,10 +1,10 @@
 """The layers, ranked by the harm that quantizing each does."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
-from onnxq.files import finite_document
-from onnxq.results.comparison import Comparison
+from onnxq.results.comparison import Comparison, as_document
+from onnxq.results.printed import Printed
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,12 @@ class LayerSensitivity:
     activation_sqnr_db: float | None
     clipped_percent: float | None
     multiply_add_percent: float
+    score: float | None = None
+    """The task's score, when ranked by it."""
 
 
 @dataclass(frozen=True)
-class Sensitivity:
+class Sensitivity(Printed):
     """A model's layers, ranked by their harm."""
 
     layers: list[LayerSensitivity]
@@ -42,4 +44,4 @@ class Sensitivity:
     warnings: list[str] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
-        return finite_document(asdict(self))
+        return as_document(self)

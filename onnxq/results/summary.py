@@ -4,10 +4,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onnxq.files import finite_document
 from onnxq.formats.metadata import ShapeRanges
-from onnxq.results.comparison import Comparison
+from onnxq.results.comparison import Comparison, as_document
 from onnxq.results.findings import Finding
+from onnxq.results.printed import Printed
 
 REVERTED = "left in float to meet a budget"
 FAR_DB = 15.0
@@ -63,7 +63,7 @@ class Drift:
 
 
 @dataclass(frozen=True)
-class PlanResult:
+class PlanResult(Printed):
     """What `quantize` would do, as `plan` returns it."""
 
     target: str
@@ -76,7 +76,7 @@ class PlanResult:
 
 
 @dataclass(frozen=True)
-class Summary:
+class Summary(Printed):
     """What `quantize` did, and how close the result is to FP32."""
 
     target: str
@@ -105,7 +105,7 @@ class Summary:
         return self.comparison is not None and not self.comparison.sqnr_db >= FAR_DB
 
     def to_json(self) -> dict[str, Any]:
-        return finite_document(asdict(self) | {"int8_share": self.int8_share, "far_from_fp32": self.is_far})
+        return as_document(self) | {"int8_share": self.int8_share, "far_from_fp32": self.is_far}
 
 
 def int8_share(layers: list[LayerSummary]) -> float | None:

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 from onnxq.data.batch import Batch
 from onnxq.graph.ir import Model
-from onnxq.runtime.session import RANDOM_OPS, Runtime, Session
+from onnxq.graph.layers import RANDOM_OPS
+from onnxq.runtime.session import Runtime, Session
 
 _MOST_PARALLEL_RUNS = 4
 _LARGEST_SHARED_BYTES = 1 << 28  # of one run's outputs; larger runs would multiply the peak memory

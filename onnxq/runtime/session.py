@@ -14,6 +14,7 @@ from onnx import helper
 from onnxq.errors import Error, one_line, quoted
 from onnxq.files import PathLike
 from onnxq.graph.ir import Model
+from onnxq.graph.layers import RANDOM_OPS
 from onnxq.graph.sections import Sections
 from onnxq.graph.to_proto import skeleton
 
@@ -23,7 +24,6 @@ EXACT_OPTION = "session.disable_quant_qdq"
 _FATAL_ONLY = 4  # failures reach the user as one Error, not also as a log line
 _RANDOM_SEED = 1.0
 MOST_WHOLE_NODES, SECTION_NODES = 4000, 1000
-RANDOM_OPS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
 
 
 @dataclass(frozen=True)

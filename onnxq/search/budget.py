@@ -1,14 +1,13 @@
 """Leaving in float the least compute that meets a budget."""
 
-import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 
 from onnxq.errors import BudgetNotMet
-from onnxq.evaluation.criteria import Gates
 from onnxq.evaluation.evaluator import Evaluator
+from onnxq.evaluation.gates import Gates
 from onnxq.graph.ir import Model
 from onnxq.passes.plan.selection import without_flags
 from onnxq.progress import bar
@@ -19,21 +18,36 @@ from onnxq.results.summary import REVERTED
 from onnxq.search.candidate import Candidate
 
 Opener = Callable[[], Evaluator | None]
+Ranker = Callable[[], Sensitivity]
 Finisher = Callable[[Candidate], Model]
 _LONGEST_SCAN = 64
 
 
 def meet_budget(
-    candidate: Candidate, ranking: Sensitivity, gates: Gates, finish: Finisher, first: Evaluator, second: Opener
-) -> Candidate:
-    """The candidate with the least compute in float that passes the gates on `first`, and then on `second`."""
-    search = _Search(candidate, ranking, gates, finish, first)
+    candidate: Candidate, rank: Ranker, gates: Gates, finish: Finisher, first: Evaluator, second: Opener
+) -> tuple[Candidate, Sensitivity | None]:
+    """The candidate with the least compute in float that keeps the gates with a margin, on `first` and on `second`.
+
+    With it comes the ranking of the layers, unless all can stay INT8.
+    """
+
+    def only_needed(evaluator: Evaluator) -> Evaluator:
+        return evaluator.without_task() if gates.min_score is None else evaluator
+
+    # The user's metric may expect the same runs each time, so only the other limits get a second opinion.
+    others = replace(gates, min_metric=None)
+    confirming = second() if others else None
+    model, evaluators = finish(candidate), [(gates, first), *([(others, confirming)] if confirming else [])]
+    if not any(limits.risks(only_needed(evaluator).score(model)) for limits, evaluator in evaluators):
+        return candidate, None
+    del model
+    ranking = rank()
+    search = _Search(candidate, ranking, gates, finish, only_needed(first))
     with search.progress:
         reverted = search.least_compute()
-        # The user's metric may expect the same runs each time, so only the other limits get a second opinion.
-        if replace(gates, min_metric=None) and (confirming := second()):
-            reverted = search.confirmed(reverted, confirming)
-    return search.variant(reverted)
+        if confirming:
+            reverted = search.confirmed(reverted, only_needed(confirming))
+    return search.variant(reverted), ranking
 
 
 def rebuilding_recipe(prepared: Model, candidate: Candidate, set_aside: bool) -> Recipe:
@@ -69,40 +83,38 @@ class _Search:
         return self._candidate.keeping_float({name: REVERTED for i in reverted for name in self._groups[i].members})
 
     def least_compute(self) -> frozenset[int]:
+        if self._meets(()):
+            return frozenset()
         shortest = filter(None, map(self._shortest, (self._by_harm_for_size, self._ranked)))
         found = [self._pruned(chosen, self._meets) for chosen in shortest]
         if not found:
-            raise self._refusal()
+            raise self._refusal(self._results)
         best = min(found, key=self._cost)
         return self._pruned(plain, self._meets) if (plain := self._by_rank(self._cost(best))) else best
 
     def confirmed(self, reverted: frozenset[int], evaluator: Evaluator) -> frozenset[int]:
-        """The choice with enough layers added to meet the budget on `evaluator`'s samples too.
-
-        It never takes more compute than plain ranked order does.
-        """
+        """The choice with enough layers added to meet the budget on `evaluator`'s samples too."""
+        gates, results = replace(self._gates, min_metric=None), {}
 
         @cache
         def holds(choice: frozenset[int]) -> bool:
             if not self._meets(choice):
                 return False
             self.progress.update()
-            errors = evaluator.accumulate(evaluator.outputs_of(self._finish(self.variant(choice))), by_run=True)
-            least = self._gates.min_sqnr
-            # Pruning stops just at the limit, so with no margin the choice would fit these samples' luck instead.
-            return not self._gates.failures(errors.result()) and (least is None or errors.assured_sqnr_db() >= least)
+            results[choice] = evaluator.score(self._finish(self.variant(choice)))
+            return not gates.risks(results[choice])
 
         if holds(reverted):
             return reverted
-        limit, choices = self._cost(self._by_rank(math.inf) or self._shortest(self._ranked) or ()), [reverted]
-        for index in self._by_harm_for_size:
-            more = choices[-1] | {index}
-            if index not in reverted and self._cost(more) <= limit and len(more) < len(self._groups):
-                choices.append(more)
-        enough = bisect_left(choices, True, key=holds)
-        if enough < len(choices):
-            return self._pruned(choices[enough], holds)
-        return next(filter(self._meets, reversed(choices)))
+        found = []
+        for order in (self._by_harm_for_size, self._ranked):
+            rest = [index for index in order if index not in reverted]
+            choices = [reverted.union(rest[:length]) for length in range(1, len(rest))]
+            if (enough := bisect_left(choices, True, key=holds)) < len(choices):
+                found.append(self._pruned(choices[enough], holds))
+        if not found:
+            raise self._refusal(results)
+        return min(found, key=self._cost)
 
     def _by_rank(self, under: float) -> frozenset[int] | None:
         """The shortest prefix of the ranking that is enough and costs under `under`.
@@ -143,13 +155,13 @@ class _Search:
         if key not in self._results:
             self._results[key] = self._evaluator.score(self._finish(self.variant(key)))
             self.progress.update()
-        return not self._gates.failures(self._results[key])
+        return not self._gates.risks(self._results[key])
 
-    def _refusal(self) -> BudgetNotMet:
-        self._meets(())
-        key, best = max(self._results.items(), key=lambda item: item[1].sqnr_db)
+    def _refusal(self, results: Mapping[frozenset[int], Comparison]) -> BudgetNotMet:
+        missed = [(key, result) for key, result in results.items() if self._gates.risks(result)]
+        key, best = max(missed, key=lambda item: item[1].sqnr_db)
         kept = sum(len(group.members) for index, group in enumerate(self._groups) if index not in key)
         return BudgetNotMet(
             f"the budget cannot be met with any layer in INT8. At best, with {kept} layer(s) in INT8, "
-            f"{'; '.join(self._gates.failures(best))}. No model was written: loosen the budget"
+            f"{'; '.join(self._gates.risks(best))}. No model was written: loosen the budget, or give more samples"
         )

@@ -14,6 +14,7 @@ from onnxq.numerics.metrics import is_worse, sqnr_of_noises
 from onnxq.passes.collect import collect
 from onnxq.passes.plan.selection import user_choices
 from onnxq.passes.refine.relevance import padding_mask
+from onnxq.progress import bar
 from onnxq.results.summary import Trial
 from onnxq.runtime.executor import CalibrationData
 from onnxq.search.candidate import Candidate, PlannedModel
@@ -30,7 +31,7 @@ _ATTENTION_REASON = f"INT8 attention costs over {_ATTENTION_ALLOWANCE_DB:g} dB h
 class _Scored:
     candidate: Candidate
     noises: Array
-    """Each run's noise, relative to the whole signal."""
+    """Each sample's noise, relative to the whole signal."""
     techniques: tuple[str, ...]
     """The trials that it is built from."""
 
@@ -52,12 +53,14 @@ def refine(
     planned = planned.without_unusable(first.statistics)
     attention = _optional_attention(planned)
     scores: dict[str, float] = {}
+    progress = bar("refining", "trials")
 
     def score(name: str, candidate: Candidate, base: _Scored | None = None, in_float: bool = True) -> _Scored:
         judged = candidate.keeping_float(attention if in_float else {})
         if observer is not None:
             observer(name, judged)
-        noises = evaluator.accumulate(evaluator.outputs_of(judged.emit()[0]), by_run=True).run_noises()
+        noises = evaluator.noises(judged.emit()[0])
+        progress.update()
         scores[name] = sqnr_of_noises(noises)
         return _Scored(candidate, noises, (*(base.techniques if base else ()), name))
 
@@ -81,6 +84,7 @@ def refine(
         winner, candidate = best, best.candidate.keeping_float(attention)
     else:
         winner, candidate = textbook, _with_magnitudes(textbook.candidate, data)
+    progress.close()
     return candidate, [Trial(name, sqnr_db, name in winner.techniques) for name, sqnr_db in scores.items()]
 
 

@@ -4,6 +4,7 @@ What comes before a layer is the same for every later one, so it runs once. What
 sessions that all layers share. Only the section that holds the layer is built anew.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -13,6 +14,7 @@ from onnxq.data.disk_cache import DiskCache
 from onnxq.errors import Error, quoted
 from onnxq.evaluation.criteria import Outputs
 from onnxq.evaluation.evaluator import Evaluator
+from onnxq.evaluation.gates import without_task
 from onnxq.graph.ir import Model
 from onnxq.graph.sections import Sections
 from onnxq.numerics.ranges import clipped_share
@@ -29,7 +31,7 @@ from onnxq.search.candidate import Candidate
 from onnxq.search.layer_errors import own_errors
 from onnxq.search.layer_groups import LayerGroup, layer_groups
 
-RANKINGS = ("sqnr", "agreement", "accuracy", "metric")
+RANKINGS = ("sqnr", "score", "agreement", "accuracy", "metric")
 
 
 def require_ranking(rank_by: str, has_labels: bool, has_metric: bool) -> None:
@@ -39,7 +41,7 @@ def require_ranking(rank_by: str, has_labels: bool, has_metric: bool) -> None:
     if rank_by == "accuracy" and not has_labels:
         raise Error("--rank-by accuracy needs labels. Give --labels")
     if rank_by == "metric" and not has_metric:
-        raise Error("ranking by a metric needs a function to measure with. Give metric=")
+        raise Error("ranking by a metric needs a function to measure with. Give --metric, or metric= in Python")
 
 
 def rank_layers(
@@ -49,12 +51,15 @@ def rank_layers(
     together = evaluator.score(candidate.emit()[0])
     if rank_by == "agreement" and together.agreement is None:
         raise Error("--rank-by agreement needs an output whose last axis is over 1, and there is none. Rank by sqnr")
+    if rank_by == "score" and together.task is None:
+        raise without_task("--rank-by score", together.raw_because)
+    evaluator = evaluator if rank_by == "score" else evaluator.without_task()
 
     def share(names: Iterable[str]) -> float:
         return 100 * sum(workload.get(name, 0) for name in names) / (sum(workload.values()) or 1)
 
     groups, count = layer_groups(candidate.model, candidate.plan), executor.task_count
-    shared = (candidate.model, candidate.solution, candidate.recipe, evaluator)
+    shared = (candidate.model, candidate.solution, candidate.recipe, evaluator, rank_by == "agreement")
     shares = [dict(list(enumerate(groups))[start::count]) for start in range(min(count, len(groups)))]
     scores = {index: score for some in executor.map(_score_alone, shared, shares) for index, score in some.items()}
     layers = []
@@ -62,16 +67,25 @@ def rank_layers(
         first, result, names = group.layers[0], scores[index], group.names
         accuracy = None if result.accuracy is None else result.accuracy.quantized
         figures = (result.sqnr_db, result.agreement, accuracy, result.metric, *errors, _clipped(candidate, group))
-        layers.append(LayerSensitivity(first.name, first.op, names, *figures, share(names)))
-    layers.sort(key=lambda x: (x.sqnr_db if rank_by == "sqnr" else getattr(x, rank_by), x.sqnr_db))
+        layers.append(
+            LayerSensitivity(
+                first.name, first.op, names, *figures, share(names), result.task.score if result.task else None
+            )
+        )
+    layers.sort(key=lambda x: (x.sqnr_db if rank_by == "sqnr" else _rank(getattr(x, rank_by)), x.sqnr_db))
     int8_share = share(layer.name for layer in candidate.plan.layers if layer.int8)
     return Sensitivity(layers, rank_by, together.samples, evaluator.origin, together, int8_share)
 
 
 def _score_alone(shared: tuple[Any, ...], groups: dict[int, LayerGroup], runtime: Runtime) -> dict[int, Comparison]:
-    model, solution, recipe, evaluator = shared
-    runs = _Variants(model, solution, recipe, runtime).run(groups, evaluator.batches())
-    return {index: evaluator.accumulate(outputs).result() for index, outputs in runs}
+    model, solution, recipe, evaluator, free_outputs = shared
+    contender = evaluator.contender(model, free_outputs)
+    runs = _Variants(contender.model, solution, recipe, runtime).run(groups, contender.batches(evaluator.runs))
+    return {index: evaluator.accumulate(contender.observed(outputs)).result() for index, outputs in runs}
+
+
+def _rank(figure: float) -> float:
+    return -math.inf if math.isnan(figure) else figure
 
 
 class _Variants:

@@ -8,9 +8,9 @@ from onnx import helper
 
 from onnxq.errors import Error
 from onnxq.graph.ir import Constant, Model, Node, Tensor, redirect
-from onnxq.graph.layers import LAYER_OPS, QUANTIZER_OPS
+from onnxq.graph.layers import LAYER_OPS, QUANTIZER_OPS, RANDOM_OPS
 from onnxq.numerics.arrays import Array
-from onnxq.runtime.session import RANDOM_OPS, Runtime, Session
+from onnxq.runtime.session import Runtime, Session
 
 _NEVER_FOLDED = (*RANDOM_OPS, *QUANTIZER_OPS, "Dropout", "Constant")
 _FREE_GROWTH_BYTES = 1 << 16

@@ -1,0 +1,105 @@
+"""Made-up samples that show what clipping will cost on fresh data. They only ever lower the bound on SQNR.
+
+The few samples that judge a model seldom leave the calibrated ranges, and a thousand fresh ones will. Two kinds of
+sample stand in for those. The *peak* is the largest sample, scaled up by as much as the data's tail suggests. *Blends*
+are new combinations of two samples, with the data's mean and covariance, which reach new extremes in inner tensors.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxq.data.batch import Batch, joined
+from onnxq.errors import Error
+from onnxq.evaluation.reference import Reference, ReferenceRun
+from onnxq.numerics.arrays import as_array, largest_magnitude
+from onnxq.numerics.intervals import peak_growth, tail_exponent
+from onnxq.runtime.session import Session
+
+_LEAST_VALUES = 8  # a smaller input is a setting, such as a threshold or a length
+_MOST_BLENDED_VALUES = 4096  # a larger sample has so many values that its clipping is much like any other's
+_BLENDS, _UNJOINED_BLENDS, _LEAST_BLENDED = 256, 64, 4
+_LEAST_LEVELS = 16  # an input with fewer is a mask or a code
+_LEAST_GROWTH = 1.05
+
+
+@dataclass(frozen=True)
+class Stress:
+    """The reference's results for the made-up samples."""
+
+    tail_exponent: float = 0.0
+    peaks: Sequence[ReferenceRun] = ()
+    blends: Sequence[ReferenceRun] = ()
+
+
+class StressSource:
+    """What the made-up samples are made from: each float input's peaks, its largest run, and some small runs."""
+
+    def __init__(self, batches: Iterable[Batch] = ()) -> None:
+        self._peaks: dict[str, list[float]] = {}
+        self._largest: dict[str, tuple[float, Batch]] = {}
+        self._small: list[Batch] = []
+        for batch in batches:
+            self.add(batch)
+
+    def __bool__(self) -> bool:
+        return bool(self._peaks)
+
+    def add(self, batch: Batch) -> None:
+        for one in batch.joined_from or [batch]:
+            arrays = {name: values for name, values in one.feed.items() if isinstance(values, np.ndarray)}
+            for name, values in arrays.items():
+                if values.dtype.kind == "f" and values.size >= _LEAST_VALUES:
+                    self._peaks.setdefault(name, []).append(peak := float(largest_magnitude(values)))
+                    if name not in self._largest or peak > self._largest[name][0]:
+                        self._largest[name] = peak, one
+            is_small = arrays.keys() == one.feed.keys() and sum(map(np.size, arrays.values())) <= _MOST_BLENDED_VALUES
+            self._small += [one] if is_small and len(self._small) < _BLENDS else []
+
+    def stress(self, reference: Reference, session: Session) -> Stress:
+        """The reference's results for those of the made-up samples that it can take."""
+
+        def runs(batches: Iterable[Batch]) -> list[ReferenceRun]:
+            found = []
+            for batch in batches:
+                with suppress(Error):
+                    run = reference.run_of(batch, reference.picked(session.run(batch.feed)))
+                    if not any(x.dtype.kind == "f" and np.isnan(x).any() for x in map(as_array, run.outputs.values())):
+                        found.append(run)
+            return found
+
+        exponents = {name: tail_exponent(np.array(peaks)) for name, peaks in self._peaks.items()}
+        if not exponents:
+            return Stress()
+        name = max(exponents, key=exponents.__getitem__)
+        growth, largest = peak_growth(exponents[name], len(self._peaks[name])), self._largest[name][1]
+        with np.errstate(over="ignore"):
+            peak = replace(largest, feed=largest.feed | {name: largest.feed[name] * growth})
+        blends = self._blends()
+        # As one run where the model takes that, which is far quicker. Only their total error is needed.
+        together = runs([replace(joined(blends), count=1)] if blends and blends[0].stacked else [])
+        return Stress(
+            exponents[name], runs([peak] * (growth >= _LEAST_GROWTH)), together or runs(blends[:_UNJOINED_BLENDS])
+        )
+
+    def _blends(self) -> list[Batch]:
+        """None where an input that cannot be blended, such as a mask, differs between the samples."""
+        count = len(self._small)
+        if count < _LEAST_BLENDED or len({tuple(x.shape for x in one.feed.values()) for one in self._small}) > 1:
+            return []
+        head, generator, blended = self._small[0], np.random.default_rng(0), {}
+        first = generator.integers(count, size=_BLENDS)
+        second = (first + generator.integers(1, count, size=_BLENDS)) % count
+        for name in head.feed:
+            values = np.stack([one.feed[name] for one in self._small])
+            if (values != values[0]).any():
+                if values.dtype.kind != "f" or len(np.unique(values)) < _LEAST_LEVELS:
+                    return []
+                mean = values.mean(0)
+                blended[name] = (mean + (values[first] + values[second] - 2 * mean) / 2**0.5).clip(
+                    values.min(), values.max()
+                )
+        feeds = ({name: np.asarray(values[index]) for name, values in blended.items()} for index in range(_BLENDS))
+        return [replace(head, feed=head.feed | feed) for feed in feeds if feed]

@@ -1,0 +1,99 @@
+"""Classification: how often the top class is FP32's."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from onnxq.evaluation.criteria import unmasked
+from onnxq.evaluation.tasks.base import Evidence, Example, Scorer, Task, is_float
+from onnxq.graph.layers import AVERAGE_POOLS
+from onnxq.numerics.arrays import Array
+from onnxq.results.comparison import TaskScore
+
+_POOLING = (*AVERAGE_POOLS, "GlobalMaxPool", "ReduceMean", "Gather", "Flatten")
+_FEW_CLASSES = 32
+
+
+@dataclass(frozen=True)
+class Classify(Task):
+    """One class for each sample, or for each token."""
+
+    name = "classify"
+    measure = "of the top classes are the same as FP32's"
+    layouts = "scores as [N, classes] or [N, tokens, classes], one score as [N, 1], or class indices as [N]"
+    limits = (90.0, 95.0)
+
+    output: str
+    threshold: float
+    """What a single score is compared with."""
+
+    @classmethod
+    def fitted(cls, evidence: Evidence) -> Self | None:
+        fitting = [name for name, values in evidence.outputs.items() if _fits(values)]
+        if not fitting:
+            return None
+        output = next((name for name in fitting if is_float(evidence.outputs[name])), fitting[0])
+        return cls(output, 0.5 if evidence.last_op(output) == "Sigmoid" else 0.0)
+
+    def is_certain(self, evidence: Evidence) -> bool:
+        values = evidence.outputs[self.output]
+        others = [name for name in evidence.outputs if name != self.output and evidence.last_op(name) != "ArgMax"]
+        if others or (values.ndim > 2 and values.size > max(values.shape)):
+            return False
+        if evidence.last_op(self.output) in ("Softmax", "LogSoftmax", "ArgMax"):
+            return True
+        is_head = any(node.kind in _POOLING for node in evidence.history(self.output))
+        is_head = is_head and evidence.last_op(self.output) in ("Gemm", "Add", "Conv", *AVERAGE_POOLS)
+        rows = [one.reshape(-1) for one in evidence.values(self.output)]
+        return is_head and len({row.size for row in rows}) == 1 and _look_like_logits(np.array(rows, float))
+
+    def scorer(self) -> Scorer:
+        return _TopClasses(self)
+
+    def classes(self, values: Array, mask: Array | None) -> Array:
+        if not is_float(values):
+            return unmasked(values, mask)
+        if values.ndim == 4 or (values.ndim == 3 and values.shape[-1] == 1):
+            values = values.reshape(len(values), -1)
+        values = unmasked(values, mask)
+        return values.argmax(-1) if values.ndim and values.shape[-1] > 1 else values > self.threshold
+
+
+class _TopClasses(Scorer):
+    def __init__(self, task: Classify) -> None:
+        self._task = task
+        self._hits: list[int] = []
+        self._counts: list[int] = []
+
+    def add(self, example: Example, outputs: Mapping[str, Array]) -> None:
+        task = self._task
+        want, got = (task.classes(side[task.output], example.mask) for side in (example.outputs, outputs))
+        is_valid = want.shape == got.shape and not np.isnan(outputs[task.output]).any()
+        self._hits.append(int(np.count_nonzero(want == got)) if is_valid else 0)
+        self._counts.append(want.size)
+
+    def result(self) -> TaskScore | str:
+        return self._task.hit_rate(self._hits, self._counts) if any(self._counts) else "the mask leaves no position"
+
+
+def _fits(values: Array) -> bool:
+    if not is_float(values):
+        return values.dtype.kind in "biu" and values.ndim <= 2
+    return values.size > 0 and (values.ndim <= 3 or (values.ndim == 4 and values.shape[2:] == (1, 1)))
+
+
+def _look_like_logits(rows: Array) -> bool:
+    """Whether one entry of a row stands out as training on classes makes it, which it does not in an embedding."""
+    classes = rows.shape[1]
+    if classes < 2 or not np.isfinite(rows).all() or not rows.std(1).all():
+        return False
+    if classes >= _FEW_CLASSES:
+        scores = (rows - rows.mean(1, keepdims=True)) / rows.std(1, keepdims=True)
+        # The largest of that many normal values is under sqrt(2 ln n) standard deviations.
+        return bool(np.median(scores.max(1)) > max(math.sqrt(2 * math.log(classes)), -np.median(scores.min(1))) + 1)
+    second, first = np.sort(rows)[:, -2:].T
+    # Cross-entropy never moves a row's mean, so that stays small beside the differences within the row.
+    return bool(np.median(first - second) > 2 and rows.mean(1).std() < 0.25 * np.median(rows.std(1)))

@@ -1,0 +1,112 @@
+"""Language models: how often the next token is FP32's, with the KL divergence and the rise in perplexity."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import islice, product
+from typing import Self
+
+import numpy as np
+
+from onnxq.evaluation.tasks.base import Evidence, Example, Scorer, Task, is_float, token_mask
+from onnxq.graph.ir import Model
+from onnxq.graph.layers import LAYER_OPS, RESHAPES
+from onnxq.numerics.arrays import Array
+from onnxq.results.comparison import TaskScore
+
+_BLOCK = 1 << 20  # logits that are worked on at a time
+_LEAST_VOCABULARY = 16
+
+
+@dataclass(frozen=True)
+class Language(Task):
+    """Logits over a vocabulary. Of several positions, those count whose next token is in the input."""
+
+    name = "language"
+    measure = "of the next tokens are the same as FP32's"
+    layouts = "logits as [N, tokens, vocabulary] or [N, vocabulary]"
+    limits = (80.0, 95.0)
+
+    output: str
+    ids: str | None
+    """The input that holds the tokens."""
+
+    @classmethod
+    def fitted(cls, evidence: Evidence) -> Self | None:
+        fitting = [name for name, x in evidence.outputs.items() if is_float(x) and x.ndim in (2, 3) and x.shape[-1] > 1]
+        if not fitting:
+            return None
+        output = max(fitting, key=lambda name: evidence.outputs[name].shape[-1])
+        feed, tables = evidence.examples[0].feed, _table_sizes(evidence.model)
+        integers = [
+            name for name, x in feed.items() if isinstance(x, np.ndarray) and x.dtype.kind == "i" and x.ndim == 2
+        ]
+        return cls(
+            output, max(integers, key=lambda name: (tables.get(name, 0), feed[name].max(initial=0)), default=None)
+        )
+
+    def is_certain(self, evidence: Evidence) -> bool:
+        """Whether a layer scores each row of the table in which the tokens are looked up."""
+        vocabulary = evidence.outputs[self.output].shape[-1]
+        looks_up = _table_sizes(evidence.model).get(self.ids or "") == vocabulary >= _LEAST_VOCABULARY
+        nodes = islice(evidence.history(self.output), 5)
+        return looks_up and any(node.kind in LAYER_OPS for node in nodes)
+
+    def scorer(self) -> Scorer:
+        return _NextTokens(self)
+
+
+class _NextTokens(Scorer):
+    def __init__(self, task: Language) -> None:
+        self._task, self._divergence, self._loss, self._known = task, 0.0, 0.0, 0
+        self._hits: list[int] = []
+        self._counts: list[int] = []
+
+    def add(self, example: Example, outputs: Mapping[str, Array]) -> None:
+        from scipy.special import log_softmax  # slow to import
+
+        want, got = example.outputs[self._task.output], outputs[self._task.output]
+        got = got if got.shape == want.shape else np.zeros_like(want)
+        vocabulary, tokens = want.shape[-1], want.shape[1] if want.ndim == 3 else 1
+        real, ids = token_mask(example, tokens), example.feed.get(self._task.ids or "")
+        counted = np.flatnonzero(real[:-1] & real[1:]) if tokens > 1 else np.zeros(1, int)
+        has_next = (
+            tokens > 1 and ids is not None and ids.shape == want.shape[:2] and 0 <= ids.min() <= ids.max() < vocabulary
+        )
+        hits, step = 0, max(_BLOCK // vocabulary, 1)
+        for row, start in product(range(len(want)), range(0, len(counted), step)):
+            places = counted[start : start + step]
+            with np.errstate(all="ignore"):
+                true, found = (
+                    log_softmax(x[row].reshape(tokens, -1)[places].astype(np.float32), -1) for x in (want, got)
+                )
+                excess = np.where(true > -np.inf, true - found, 0)  # a token that FP32 rules out adds nothing
+                self._divergence += float((np.exp(true) * excess).sum(dtype=np.float64))
+            hits += int(np.count_nonzero(true.argmax(-1) == found.argmax(-1)))
+            if has_next and ids is not None:
+                self._loss += float(excess[np.arange(len(places)), ids[row, places + 1]].sum())
+                self._known += len(places)
+        self._hits.append(hits)
+        self._counts.append(len(want) * len(counted))
+
+    def result(self) -> TaskScore | str:
+        if not any(self._counts):
+            return "the mask leaves no token"
+        figures = {"kl_millinats": 1000 * self._divergence / sum(self._counts)}
+        remark = f"KL divergence {figures['kl_millinats']:.1f} millinats"
+        if self._known:
+            figures["perplexity_rise"] = 100 * math.expm1(min(self._loss / self._known, 100))
+            remark += f", perplexity {figures['perplexity_rise']:+.1f}%"
+        return self._task.hit_rate(self._hits, self._counts, remark, **figures)
+
+
+def _table_sizes(model: Model) -> dict[str, int]:
+    """For each input that indexes a constant table, the rows of that table."""
+    sizes = {}
+    for node in model.nodes():
+        if node.kind == "Gather" and (table := node.constant(0)) is not None and table.ndim == 2:
+            ids = node.inputs[1]
+            while ids.producer is not None and ids.producer.kind in (*RESHAPES, "Cast"):
+                ids = ids.producer.inputs[0]
+            sizes[ids.name] = len(table)
+    return sizes

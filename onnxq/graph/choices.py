@@ -1,0 +1,105 @@
+"""The nodes at which a model makes a discrete choice: which boxes, which rows, which class, how long.
+
+The smallest error before a choice can change all that comes after it, so an error measured there says nothing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnx import TensorProto
+
+from onnxq.graph.ir import Model, Node, Tensor, node_reads, with_inner
+from onnxq.graph.layers import INTEGER_LAYERS, LAYER_OPS, RANDOM_OPS
+
+_SELECTING = ("NonMaxSuppression", "TopK", "ArgMax", "ArgMin")
+_ROUNDING = ("Ceil", "Floor", "Round")
+_COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_INTEGER_TYPES = (TensorProto.INT32, TensorProto.INT64)
+_SHAPE_READERS = ("Shape", "Size", "RandomNormalLike", "RandomUniformLike")
+_SCATTERS = ("ScatterND", "ScatterElements", "Scatter")
+_LENGTH_OPERANDS = {
+    **dict.fromkeys(("NonZero", "ConstantOfShape", "Unique"), (0,)),
+    **dict.fromkeys(("Compress", "Reshape", "Expand", "Tile", "Pad", "TopK", "Split", "OneHot"), (1,)),
+    "Range": (0, 1, 2),
+    "Slice": (1, 2),
+    "Resize": (2, 3),
+    "Loop": (0,),
+}
+"""The inputs whose values set the shape of an op's output."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A node that turns the layers' results into a discrete choice, or that draws random numbers."""
+
+    node: Node
+    inputs: list[Tensor]
+    """What it chooses by. Empty for a random op."""
+    results: list[Tensor]
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A model's choices in order, and what depends on them."""
+
+    found: list[Choice]
+    must_be_held: bool
+    """Whether values that carry quantization error also depend on a choice."""
+    decided_outputs: frozenset[str]
+    """The outputs that the layers reach only through a choice, such as indices and counts."""
+
+
+def find_choices(model: Model, output_names: Sequence[str]) -> Choices:
+    """The choices that lead to these outputs. An If or a Loop that selects, and holds no layer, counts as one."""
+    outputs = [tensor for tensor in model.graph.outputs if tensor.name in output_names]
+    (nodes, lengths), found, must_be_held = _walk_back(model, outputs), [], False
+    inexact: set[Tensor] = set()
+    chosen: set[Tensor] = set()
+    for node in nodes:
+        reads = node_reads(node)
+        follows_choice = not chosen.isdisjoint(reads)
+        erring = [] if node.kind in _SHAPE_READERS else [x for x in dict.fromkeys(reads) if x in inexact]
+        has_layer = any(inner.op in (*LAYER_OPS, *INTEGER_LAYERS) for inner in with_inner(node))
+        must_be_held |= follows_choice and bool(erring or has_layer)
+        results = [tensor for tensor in node.outputs if tensor.name]
+        if node.kind in RANDOM_OPS:
+            found.append(Choice(node, [], results))
+            must_be_held = True
+        elif erring and not has_layer and (_selects(node) or (_rounds(node) and node.outputs[0] in lengths)):
+            found.append(Choice(node, erring, results[-1:] if node.kind == "TopK" else results))
+            chosen.update(results)
+            if node.kind == "TopK":  # its values are the input's, at the chosen places
+                inexact.add(node.outputs[0])
+                must_be_held |= node.outputs[0].is_output
+        else:
+            inexact.update(results if erring or has_layer else ())
+            chosen.update(results if follows_choice else ())
+    decided = frozenset(x.name for x in outputs if x in chosen and x not in inexact)
+    return Choices(found, must_be_held, decided)
+
+
+def _selects(node: Node) -> bool:
+    return any(inner.kind in _SELECTING for inner in with_inner(node))
+
+
+def _rounds(node: Node) -> bool:
+    return node.kind in (*_ROUNDING, *_COMPARING) or (node.kind == "Cast" and node.attrs["to"] in _INTEGER_TYPES)
+
+
+def _walk_back(model: Model, outputs: list[Tensor]) -> tuple[list[Node], set[Tensor]]:
+    """The nodes that lead to the outputs, and the tensors whose values decide an output's shape.
+
+    A masked assignment decides no shape: it scatters back into a tensor of the old one.
+    """
+    needed, shapes, values, nodes = set(outputs), set(outputs), set[Tensor](), []
+    for node in reversed(model.graph.nodes):
+        if needed.isdisjoint(node.outputs):
+            continue
+        nodes.append(node)
+        needed.update(reads := node_reads(node))
+        if not shapes.isdisjoint(node.outputs) or not values.isdisjoint(node.outputs):
+            shapes.update(node.inputs[:1] if node.kind in _SCATTERS else reads)
+            values.update(x for x in map(node.input, _LENGTH_OPERANDS.get(node.kind, ())) if x is not None)
+        if not values.isdisjoint(node.outputs) and node.kind not in (*_SHAPE_READERS, *_ROUNDING, *LAYER_OPS):
+            values.update(reads)
+    return nodes[::-1], values

@@ -1,0 +1,50 @@
+"""Completing a comparison: what the samples look like, FP16 overflow, and the verdict."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnxq.data.batch import Batch
+from onnxq.data.samples import DataProfile, Samples
+from onnxq.errors import BudgetNotMet
+from onnxq.evaluation.gates import Gates
+from onnxq.evaluation.input_checks import input_warnings
+from onnxq.evaluation.verdict import with_verdict
+from onnxq.graph.ir import Model
+from onnxq.passes.overflow import overflowing_tensors
+from onnxq.pipeline.data_split import DataSplit
+from onnxq.results.comparison import Comparison
+from onnxq.runtime.session import Runtime
+
+
+def scored(model: Model, split: DataSplit, gates: Gates) -> Comparison:
+    """A finished model's figures and verdict on the split's samples."""
+    evaluator = split.evaluator
+    assert evaluator is not None
+    # The FP16 conversion has already seen the samples that calibrate.
+    overflows = (
+        {} if evaluator.origin == "calibration" else overflowing_tensors(model, evaluator.batches(), evaluator.runtime)
+    )
+    result = concluded(replace(evaluator.score(model), overflows=list(overflows)), split, gates)
+    if result.failures:
+        fix = result.next_step if overflows else "Loosen the budget."
+        raise BudgetNotMet(f"the budget is not met: {'; '.join(result.failures)}. No model was written. {fix}")
+    return result
+
+
+def concluded(result: Comparison, split: DataSplit, gates: Gates) -> Comparison:
+    """A comparison on the split's samples, with its verdict."""
+    evaluator = split.evaluator
+    assert evaluator is not None
+    result = with_inputs(result, split.source, split.sources, next(evaluator.batches()), evaluator.runtime)
+    return with_verdict(result, gates, evaluator.origin)
+
+
+def with_inputs(
+    result: Comparison, fp32: Model, sources: Sequence[Samples], example: Batch, runtime: Runtime
+) -> Comparison:
+    """The result with the range of each input, and with whatever looks wrong in the samples."""
+    profile, warnings = DataProfile(), list[str]()
+    for samples in sources:
+        profile.merge(samples.profile)
+        warnings += input_warnings(fp32, samples, example, runtime)
+    return replace(result, input_ranges=profile.ranges, warnings=[*dict.fromkeys(warnings), *result.warnings])
