@@ -9,6 +9,7 @@ from onnxq.results.comparison import Comparison, TaskScore
 from onnxq.results.summary import FAR_DB
 
 _GOOD_DB, _GOOD_LOW_DB = 25.0, 20.0
+_EXCUSING_LOW_DB, _MOST_EXCUSED_POINTS = 30.0, 5.0
 _LEAST_SAMPLES = 8
 _LEAST_SAME_CHOICES = 80.0
 _RANKING = "`onnxq sensitivity` shows which layers do the harm."
@@ -55,11 +56,10 @@ def _by_score(result: Comparison, task: TaskScore) -> tuple[str, str]:
         return _by_error(result)
     if task.score >= task.good_from and not task.is_vague:
         return "good", "It gives nearly the same answers as FP32."
-    if task.score >= task.good_from and result.sqnr_low_db >= _GOOD_LOW_DB:
-        return (
-            "good",
-            f"It gives the answers of FP32 here, and {_error_size(result)}. {_too_few(result, 'a precise score')}",
-        )
+    shortfall = task.good_from - task.score  # among a few samples, one near tie costs several points
+    least_db = _GOOD_LOW_DB if shortfall <= 0 else _EXCUSING_LOW_DB
+    if task.is_vague and shortfall <= _MOST_EXCUSED_POINTS and result.sqnr_low_db >= least_db:
+        return "good", f"It is close to FP32: {_error_size(result)}. {_too_few(result, 'a precise score')}"
     if task.is_vague:
         return "doubtful", _too_few(result)
     if task.score < task.bad_under:
