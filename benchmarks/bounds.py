@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 import onnxq
 
-SAMPLES, FRESH_SAMPLES, GRAPHS = 128, 1000, 200
+SAMPLES, FRESH_SAMPLES, GRAPHS = 128, 1000, 400
 Shape = tuple[int, ...]
 
 
@@ -105,7 +105,7 @@ def fresh_sqnr(fp32: onnx.ModelProto, quantized: onnx.ModelProto, samples: np.nd
 
 
 def bounds(_: object = None) -> Iterator[dict[str, object]]:
-    """200 random graphs, each calibrated on 128 samples and scored on 1,000 fresh ones. Gaps are medians."""
+    """400 random graphs, each calibrated on 128 samples and scored on 1,000 fresh ones. Gaps are medians."""
     cases = [case(seed) for seed in range(GRAPHS)]
     for label, names in (("light tails", LIGHT_TAILS), ("heavy tails", HEAVY_TAILS), ("all", DISTRIBUTIONS)):
         some = [one for one in cases if one.distribution in names]

@@ -140,3 +140,18 @@ def test_another_tools_file_with_other_names():
     other = quantize(model, DATA, **PLAIN).model
     renamed = onnx.compose.add_prefix(other, "other/", rename_inputs=False)
     assert onnxq.compare(model, renamed, UNSEEN).sqnr_db == onnxq.compare(model, other, UNSEEN).sqnr_db > 30
+
+
+@pytest.mark.parametrize("ending", ["codebook", "Multinomial", "Greater", "NonZero"])
+def test_what_is_ruined_at_or_after_a_choice_fails_the_gate(ending):
+    def model(sign):
+        net = Net()
+        x = net.op("Mul", net.dense(net.input(["N", 32])), 1.0 if ending == "codebook" else sign)
+        if ending == "codebook":
+            return net.model(net.op("Gather", sign * net.weight(32, 8), net.op("ArgMax", x, axis=1)))
+        kind = {"Multinomial": np.int32, "Greater": bool, "NonZero": np.int64}[ending]
+        operands = {"Greater": [x, 0.0], "NonZero": [net.op("Relu", x)]}.get(ending, [x])
+        return net.model(value(net.op(ending, *operands), None, kind))
+
+    assert onnxq.compare(model(1.0), model(1.01), normal(16, 32), task="raw").sqnr_db == pytest.approx(40, abs=0.01)
+    assert not onnxq.compare(model(1.0), model(-1.0), normal(16, 32), min_sqnr=10).passed

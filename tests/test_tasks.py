@@ -272,3 +272,53 @@ def test_an_interval_holds_the_true_share_where_tokens_of_a_sample_fail_together
         held += low <= 0.9 <= high
         assert high - low < 0.35
     assert held >= 33
+
+
+def test_outputs_whose_length_varies_are_no_boxes():
+    net = Net()
+    model = net.model(net.dense(net.input([1, "T", 32])))
+    feeds = [normal(1, length, 32) for length in (9, 3, 40, 6)]
+    assert onnxq.compare(model, noisy(model), feeds).task is None
+    steps = [{"ids": tokens(1, 9)["ids"][:, : 1 + 8 * (index % 2)]} for index in range(16)]
+    assert onnxq.compare(decoder(), decoder(), steps).task.name == "language"
+
+
+def test_class_indices_that_are_cast_to_float():
+    def model(sign):
+        net = Net()
+        best = net.op("ArgMax", net.op("Mul", net.dense(net.input(["N", 32])), sign), axis=1)
+        return net.model(net.op("Cast", best, to=1))
+
+    assert onnxq.compare(model(1.0), model(-1.0), normal(32, 32)).task.score == 0
+
+
+def test_float_classes_before_the_scores_and_an_inverted_box():
+    def model(boxes, logits):
+        ends = corners(boxes)
+        ends[0, 0] = ends[0, 0, [2, 3, 0, 1]]
+        return replaying([ends, logits[..., :2].argmax(-1).astype(F32), expit(logits).max(-1)])
+
+    (boxes, logits), _ = scenes()
+    assert onnxq.compare(model(boxes, logits), model(boxes, logits - 99), IMAGES).task.score == 0
+    shifted = boxes + [1, 0, 0, 0] * boxes[..., 2:3] / 2  # an IoU of 1/3
+    assert onnxq.compare(model(boxes, logits), model(shifted, logits), IMAGES).task.score == 0
+
+
+def test_the_same_tokens_with_other_probabilities_are_doubtful():
+    model = decoder()
+    sharper = with_constants(model, lambda _, values: 1.15 * values if values.shape == (32, 50) else values)
+    flatter = onnxq.compare(
+        sharper, with_constants(model, lambda _, x: x / 3 if x.shape == (32, 50) else x), tokens(16)["ids"]
+    )
+    assert (flatter.task.score, flatter.verdict) == (100, "doubtful")
+    assert "its probabilities differ" in flatter.verdict_reason
+
+
+def test_neighbours_where_too_few_samples_are_set_aside():
+    comparison = quantize(encoder(), tokens(40)).summary.comparison
+    assert (comparison.samples, comparison.task.samples, comparison.task.origin) == (5, 32, "calibration")
+
+
+def test_a_budget_that_the_samples_cannot_prove():
+    result = quantize(classifier(), normal(16, 32), min_score=99, **PLAIN)
+    assert "2 samples are too few to prove --min-score 99" in str(result)

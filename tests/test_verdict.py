@@ -206,3 +206,23 @@ def test_overflow_on_the_judged_data_is_seen():
     assert onnxq.compare(model, result.model, data).verdict == "good"
     with pytest.raises(onnxq.BudgetNotMet, match="--remainder fp32"):
         quantize(model, data, eval_data=2.1 * data, min_sqnr=5)
+
+
+def test_a_reader_that_fills_one_array_again_and_again():
+    def reader():
+        row = np.zeros((1, 32), F32)
+        for row[:] in data:
+            yield row
+
+    data = DATA[:24] * np.where(np.arange(24) == 0, F32(9), 1)[:, None]
+    other = quantize(mlp(), DATA, **PLAIN).model
+    assert onnxq.compare(mlp(), other, reader()).sqnr_db == pytest.approx(error_db(mlp(), other, data), abs=0.1)
+    assert quantize(mlp(), reader(), **PLAIN).table["tensors"] == quantize(mlp(), data, **PLAIN).table["tensors"]
+
+
+def test_a_mask_of_zeros():
+    net = Net()
+    x, _ = net.input(["N", 4, 32]), net.input(["N", 4], "mask")
+    model = net.model(net.dense(x))
+    with pytest.raises(onnxq.Error, match="is 0 at every position"):
+        onnxq.compare(model, model, {"x": normal(8, 4, 32), "mask": np.zeros((8, 4))}, output_mask="mask")

@@ -170,7 +170,8 @@ class Samples:
         waiting: list[Batch] = []
         for count, is_row, load in self._loaders():
             rows_read += 1
-            waiting += [load()] if run in selection else []
+            if run in selection:  # a reader may fill the same array again for the next sample
+                waiting.append(load() if self._source.repeats else deepcopy(load()))
             # A fixed batch may be filled from several files.
             if not is_row or rows_read >= self._layout.fixed_batch:
                 if not all(can_join(waiting[0], other) for other in waiting[1:]):
@@ -195,9 +196,9 @@ class Samples:
         """Reservoir sampling, for `few`."""
         if not self.can_repeat:
             if len(self._kept) < max(FEW // batch.count, 1):
-                self._kept.append(deepcopy(batch))  # a reader may fill the same array again
+                self._kept.append(batch)
             elif (slot := random.Random(run).randrange(run + 1)) < len(self._kept):
-                self._kept[slot] = deepcopy(batch)
+                self._kept[slot] = batch
 
     def _loaders(self) -> Iterator[tuple[int, bool, Callable[[], Batch]]]:
         """For each row or feed: its samples, whether it is one row of a batch, and a function that reads it."""

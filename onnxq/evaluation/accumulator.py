@@ -30,6 +30,7 @@ class ErrorAccumulator:
             for name, parts in layout.part_names.items()
         }
         self._before = [{at: TensorSums(name) for at, name in choice.inputs.items()} for choice in layout.choices]
+        self._has_real_position = False
         self._same_choices = [HitRate() for _ in layout.choices]
         self._scorer = task.scorer() if isinstance(task, Task) else None
         self._top_one = None if criteria.labels is None else TopOne(criteria.labels, criteria, layout.answers)
@@ -37,11 +38,14 @@ class ErrorAccumulator:
 
     def add(self, expected: ReferenceRun, observed: Observed) -> None:
         self._samples += expected.batch.count
+        self._has_real_position |= bool(np.any(self._criteria.mask_of(expected.batch)))
         self._add_errors(expected, observed)
         for index, got in observed.choices.items():
-            if got.inputs:
-                matches = _same_choices(self._layout.choices[index], expected.choices[index].results[0], got.results[0])
-                self._same_choices[index].add(matches)
+            spec = self._layout.choices[index]
+            for want, made in zip(expected.choices[index].results, got.results, strict=False):
+                # Only a rounding gives floats that can be equal.
+                if spec.op not in RANDOM_OPS and (want.dtype.kind != "f" or spec.op not in ("If", "Loop", "Scan")):
+                    self._same_choices[index].add(_same_choices(spec, want, made))
         if self._scorer is not None:
             answers = {name: as_array(observed.free[name]) for name in self._layout.answers}
             for example, rows in examples_of(expected, list(answers), self._criteria):
@@ -64,8 +68,12 @@ class ErrorAccumulator:
         choices = [
             ChoiceError(spec.node, spec.op, same.percent, [sums.result() for sums in before.values() if sums.noises])
             for spec, same, before in zip(self._layout.choices, self._same_choices, self._before, strict=True)
-            if spec.op not in RANDOM_OPS
+            if same.count or any(sums.noises for sums in before.values())
         ]
+        if (mask := self._criteria.output_mask) and self._samples and not self._has_real_position:
+            raise Error(
+                f"--output-mask {mask!r} is 0 at every position, so nothing is judged. It must be 0 only at padding"
+            )
         score = self._task if self._scorer is None else self._scorer.result()
         result = Comparison(
             self._samples,

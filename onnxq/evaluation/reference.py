@@ -60,7 +60,7 @@ class OutputLayout:
     """For each output that is compared."""
     state: frozenset[str]
     decided: frozenset[str]
-    """The outputs that the layers reach only through a choice."""
+    """The outputs that only say what was chosen."""
     choices: Sequence[ChoiceSpec]
     holds_choices: bool
 
@@ -124,7 +124,10 @@ def examples_of(run: ReferenceRun, names: Sequence[str], criteria: Criteria) -> 
             for name, x in run.batch.feed.items()
         }
         mask = None if criteria.output_mask is None else feed[criteria.output_mask]
-        yield Example(feed, {name: values[rows] for name, values in outputs.items()}, mask), rows
+        yield (
+            Example(feed, {name: values[rows] for name, values in outputs.items()}, mask, count if rows is ... else 1),
+            rows,
+        )
 
 
 def sample_rows(arrays: Iterable[Array], count: int) -> list[Any]:

@@ -57,7 +57,8 @@ class TopOne:
             (-1, "The model seems to have an extra class 0: add 1"),
         ):
             hits = self._fp32[shift]
-            if hits.hits > 2 * self._fp32[0].hits + 2 and 3 * hits.hits > hits.count:
+            has_room = self._labels.min() > 0 if shift > 0 else self._labels.max() + 1 != self._classes
+            if has_room and hits.hits > 2 * self._fp32[0].hits + 2 and 3 * hits.hits > hits.count:
                 raise Error(
                     f"labels: FP32 gets {fp32:.1f}% of them right, and {hits.percent:.1f}% when shifted by one. {fix}"
                 )

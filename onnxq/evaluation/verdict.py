@@ -12,6 +12,7 @@ _GOOD_DB, _GOOD_LOW_DB = 25.0, 20.0
 _EXCUSING_LOW_DB, _MOST_EXCUSED_POINTS = 30.0, 5.0
 _LEAST_SAMPLES = 8
 _LEAST_SAME_CHOICES = 80.0
+_LEAST_SAME_BOXES = 25.0  # which of several overlapping boxes survives NMS matters little
 _RANKING = "`onnxq sensitivity` shows which layers do the harm."
 _MORE_SAMPLES = "Judge it on a few hundred samples that did not calibrate: `onnxq compare`, or --eval-data."
 
@@ -20,7 +21,9 @@ def with_verdict(result: Comparison, gates: Gates, origin: str = "evaluation") -
     """The result with the gates that it fails, and its verdict. `origin` is where its samples are from."""
     result = replace(result, failures=gates.failures(result))
     verdict, reason, next_step = _verdict(result, origin)
-    if verdict == "bad" and gates and result.passed:
+    # A limit on SQNR says nothing of a task's score.
+    own_limits = gates if result.task is None else replace(gates, min_sqnr=None)
+    if verdict == "bad" and result.passed and (own_limits or (gates and result.task and result.task.is_vague)):
         verdict, reason = "doubtful", f"It keeps the limits that you set, but they are loose. {reason}"
     return replace(result, verdict=verdict, verdict_reason=reason, next_step=next_step)
 
@@ -38,7 +41,8 @@ def _verdict(result: Comparison, origin: str) -> tuple[str, str, str]:
         reason = f"The samples or labels look wrong, so no figure here can be trusted. {result.warnings[0]}."
         return "bad" if verdict == "bad" else "doubtful", reason, "Mend that, and run it again."
     if verdict != "bad" and result.samples < _LEAST_SAMPLES:
-        return "doubtful", f"{_too_few(result)} {reason}", _MORE_SAMPLES
+        few = _too_few(result)
+        return "doubtful", few if result.task is not None else f"{few} {reason}", _MORE_SAMPLES
     if verdict == "good" and (doubt := _doubt(result)):
         return "doubtful", f"{reason} {doubt[0]}", doubt[1]
     is_vague = result.task is not None and result.task.is_vague
@@ -47,6 +51,7 @@ def _verdict(result: Comparison, origin: str) -> tuple[str, str, str]:
     if verdict == "doubtful" and is_vague:
         return verdict, reason, _MORE_SAMPLES
     budget = f"--min-sqnr {_GOOD_DB:g}" if result.task is None else f"--min-score {math.floor(result.task.good_from)}"
+    budget = "that limit as a budget" if result.failures else budget
     return verdict, reason, f"Quantize with {budget}, which leaves the most harmful layers in float. {_RANKING}"
 
 
@@ -78,6 +83,8 @@ def _by_error(result: Comparison) -> tuple[str, str]:
 def _doubt(result: Comparison) -> tuple[str, str] | None:
     """What speaks against a result whose main figure is good, and what to do about it."""
     own_task = "Check it on your own task, with --metric."
+    if result.task is not None and result.task.concern:
+        return f"But {result.task.concern}.", own_task
     if not result.sqnr_db >= FAR_DB:
         return f"But {_error_size(result)}.", own_task
     if result.sqnr_low_db < (_GOOD_LOW_DB if result.task is None else FAR_DB) <= result.sqnr_db - 3:
@@ -86,15 +93,24 @@ def _doubt(result: Comparison) -> tuple[str, str] | None:
     if result.task is None:
         if changed := [output.name for output in result.judged if output.shape_mismatches]:
             return f"But {shortened(changed[0])!r} sometimes has another shape.", own_task
-        # Which of several overlapping boxes survives NMS matters little.
-        for choice in (x for x in result.choices if x.op != "NonMaxSuppression"):
-            if choice.agreement is not None and choice.agreement < _LEAST_SAME_CHOICES:
+        for output in () if result.choices else result.outputs:
+            if not output.is_float and output.agreement is not None and output.agreement < _LEAST_SAME_CHOICES:
+                return f"But only {output.agreement:.0f}% of {shortened(output.name)} is the same.", own_task
+            if not output.counts and not output.sqnr_db >= FAR_DB:
+                return (
+                    f"But {shortened(output.name)}, which is taken for state, is far off.",
+                    "Name what counts with --judge-output.",
+                )
+        for choice in result.choices:
+            least = _LEAST_SAME_BOXES if choice.op in ("NonMaxSuppression", "If", "Loop") else _LEAST_SAME_CHOICES
+            if choice.agreement is not None and choice.agreement < least:
                 return f"But its {choice.op} chooses as FP32's does only {choice.agreement:.0f}% of the time.", own_task
     return None
 
 
 def _too_few(result: Comparison, purpose: str = "") -> str:
-    samples = "One sample is" if result.samples == 1 else f"{result.samples} samples are"
+    count = result.samples if result.task is None else result.task.samples
+    samples = "One sample is" if count == 1 else f"{count} samples are"
     return f"{samples} too few {f'for {purpose}' if purpose else 'to tell'}."
 
 

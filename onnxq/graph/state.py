@@ -11,17 +11,19 @@ _RECURRENT = ("LSTM", "GRU", "RNN")
 _FIRST_STATE_OPERAND = 5
 _MOST_STEPS = 8
 _STATE_WORDS = re.compile(r"past|present|cache|state", re.IGNORECASE)
+_PRESENT = re.compile(r"presents?(?![a-z])")
 _DIRECTION_WORDS = re.compile(r"past|present|key_values|new|next|prev|(in|out)(put)?|n$|[\W_]", re.IGNORECASE)
 
 
 def state_outputs(model: Model) -> set[str]:
     """The outputs that are state, by structure or as the twin of an input. None, if that would be all of them."""
-    inputs = {_role(x.name): x for x in model.graph.inputs if _STATE_WORDS.search(x.name)}
+    # The first input is the data, whatever it is called.
+    inputs = {_role(x.name): x for x in model.graph.inputs[1:] if _STATE_WORDS.search(x.name)}
 
     def is_state(output: Tensor) -> bool:
         twin = inputs.get(_role(output.name))
         is_twin = twin is not None and not shapes_conflict(twin.shape, output.shape)
-        return is_twin or output.name.startswith("present") or _continues_input(output, model, _MOST_STEPS)
+        return is_twin or bool(_PRESENT.match(output.name)) or _continues_input(output, model, _MOST_STEPS)
 
     found = {output.name for output in model.graph.outputs if is_state(output)}
     return found if len(found) < len(model.graph.outputs) else set()

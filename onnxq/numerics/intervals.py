@@ -13,12 +13,13 @@ FRESH_SAMPLES = 1000
 """The size of the unseen data that a lower bound is for."""
 _RISK = 0.05
 _PRIOR_SPREAD = 0.1  # the squared relative spread of one imagined sample, so that a few that agree prove little
-_TAIL_SHARE, _LEAST_TAIL = 1 / 8, 3
+_TAIL_SHARE, _LEAST_TAIL = 1 / 8, 4
 # Fitted on random graphs with 128 samples, 16 of them judged. `benchmarks/bounds.py` checks them on other graphs.
 _FITTED_SAMPLES, _FITTED_JUDGED = 128, 16
-_ALLOWANCE_DB, _TAIL_ALLOWANCE_DB = 1.1, 3.0
-_BLEND_WEIGHT, _PEAK_WEIGHT = 3.8, 8e-5
-_PEAK_REACH, _MOST_GROWTH = 12.0, 30.0
+_ALLOWANCE_DB, _TAIL_ALLOWANCE_DB = 1.7, 4.0
+_BLEND_WEIGHT, _PEAK_WEIGHT = 3.8, 3e-4
+_PEAK_REACH, _HEAVY_REACH, _MOST_GROWTH = 3.0, 16.0, 15.0
+_HEAVY_EXPONENT = 0.14  # normal data gives less
 
 
 @dataclass
@@ -72,10 +73,10 @@ def sqnr_lower_bound(noises: Array, signals: Array, stress: StressErrors | None 
     if stress is None:
         return ErrorSums(signal=signal, noise=noise * math.exp(chance)).sqnr_db
     doubt, blends = min(math.sqrt(_FITTED_JUDGED / count), 1), stress.blends
-    allowance_db, unseen = doubt * _ALLOWANCE_DB / 2, 0.0
+    allowance_db, unseen = doubt * _ALLOWANCE_DB / 3, 0.0
     if blends.signal:
         # Small samples clip more erratically. The blends then take over half of the margin for chance.
-        allowance_db, chance = 2 * allowance_db, chance * (1 - doubt / 2)
+        allowance_db, chance = 3 * allowance_db, chance * (1 - doubt / 2)
         unseen = doubt * _BLEND_WEIGHT * max(signal * blends.noise / blends.signal - noise, 0)
     # The three risks are independent, so their margins add as squares.
     most = noise + math.hypot(noise * math.expm1(chance), unseen, _PEAK_WEIGHT * stress.peak_noise)
@@ -87,10 +88,14 @@ def tail_exponent(peaks: Array) -> float:
     """Hill's estimate of how heavy the tail of these peaks is: 0 for bounded ones, and 1/3 for Student's t with 3."""
     ordered = np.sort(peaks[peaks > 0])[::-1]
     tail = max(round(_TAIL_SHARE * len(ordered)), _LEAST_TAIL)
-    return float(np.log(ordered[:tail] / ordered[tail]).mean()) if len(ordered) > tail else 0.0
+    if len(ordered) <= tail:
+        return 0.0
+    # Few peaks make any tail look heavy now and then, so the estimate shrinks towards 0.
+    return float(np.log(ordered[:tail] / ordered[tail]).mean()) * min(len(ordered) / _FITTED_SAMPLES, 1) ** 0.4
 
 
 def peak_growth(exponent: float, samples: int) -> float:
     """How far past the largest of this many samples to look, for the rarest that fresh data may hold."""
     logarithm = exponent * (_PEAK_REACH + math.log(_FITTED_SAMPLES / samples))
+    logarithm += _HEAVY_REACH * max(exponent - _HEAVY_EXPONENT, 0)
     return math.exp(min(max(logarithm, 0), math.log(_MOST_GROWTH)))

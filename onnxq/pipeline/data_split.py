@@ -19,6 +19,7 @@ from onnxq.runtime.executor import CalibrationData, Executor
 from onnxq.runtime.session import Runtime
 
 _ONE_IN, _MOST_SET_ASIDE, _MOST_CONFIRMING = 8, 64, 256
+_FOR_TASK = 32
 
 
 @dataclass(frozen=True)
@@ -68,14 +69,23 @@ class DataSplit:
         second = Evaluator.of(self.source, self._spread(), first.runtime, criteria, "calibration")
         return replace(second, task=first.task, stress=first.stress)
 
+    def more_for_task(self) -> Evaluator | None:
+        """A few dozen samples of all the data, for a task that gives no score on those that judge."""
+        if (first := self.evaluator) is None or self.evaluation is not None or not self.sources[0].can_repeat:
+            return None
+        more = Evaluator.of(
+            self.source, self._spread(_FOR_TASK), first.runtime, first.criteria.only_mask(), "calibration"
+        )
+        return replace(more, task=first.task)
+
     def require_label_count(self) -> None:
         """Check the labels against the calibration data, if they belong to it, once that has been read."""
         if self.calibration is not None and self.first is not None and self.evaluation is None:
             self.first.criteria.require_label_count(self.calibration.samples)
 
-    def _spread(self) -> Iterable[Batch]:
+    def _spread(self, most: int = _MOST_CONFIRMING) -> Iterable[Batch]:
         samples = self.sources[0]
-        return samples.selected(Selection(spread(samples.run_count(), _MOST_CONFIRMING, seed=1)))
+        return samples.selected(Selection(spread(samples.run_count(), most, seed=1)))
 
 
 def split_data(

@@ -20,7 +20,7 @@ from onnxq.pipeline.calibration import Saved, calibrate_model, plan_model
 from onnxq.pipeline.data_split import DataSplit
 from onnxq.pipeline.details import report_details
 from onnxq.pipeline.finishing import Finished, finish
-from onnxq.pipeline.judging import concluded, scored
+from onnxq.pipeline.judging import concluded, scored, unproven_budget
 from onnxq.pipeline.plain_session import plain_session_warnings
 from onnxq.pipeline.preparation import PreparedModel
 from onnxq.pipeline.saved_scales import weight_drifts
@@ -73,7 +73,8 @@ def quantize_model(prepared: PreparedModel, split: DataSplit, gates: Gates, save
         rewrites=_rewrite_counts(finished.table.rewrites),
         drifts=weight_drifts(candidate) if isinstance(saved, Table) else [],
         missing_shards=saved.missing_shards if isinstance(saved, SavedStatistics) else [],
-        warnings=plain_session_warnings(prepared.source, model, tried, split.executor.runtime),
+        warnings=unproven_budget(comparison, gates)
+        + plain_session_warnings(prepared.source, model, tried, split.executor.runtime),
     )
     if recipe.all_tensors:
         finished = replace(finished, table=with_every_activation(prepared, split.calibration, finished.table, saved))

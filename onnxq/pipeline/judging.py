@@ -8,6 +8,7 @@ from onnxq.data.samples import DataProfile, Samples
 from onnxq.errors import BudgetNotMet
 from onnxq.evaluation.gates import Gates
 from onnxq.evaluation.input_checks import input_warnings
+from onnxq.evaluation.tasks.base import Task
 from onnxq.evaluation.verdict import with_verdict
 from onnxq.graph.ir import Model
 from onnxq.passes.overflow import overflowing_tensors
@@ -24,11 +25,26 @@ def scored(model: Model, split: DataSplit, gates: Gates) -> Comparison:
     overflows = (
         {} if evaluator.origin == "calibration" else overflowing_tensors(model, evaluator.batches(), evaluator.runtime)
     )
-    result = concluded(replace(evaluator.score(model), overflows=list(overflows)), split, gates)
+    result = replace(evaluator.score(model), overflows=list(overflows))
+    if result.task is None and isinstance(evaluator.task, Task) and (more := split.more_for_task()):
+        # The samples were too few for the task to give any score, as it may with neighbours or with rare boxes.
+        task = more.score(model).task
+        result = result if task is None else replace(result, task=replace(task, origin=more.origin), raw_because="")
+    result = concluded(result, split, gates)
     if result.failures:
         fix = result.next_step if overflows else "Loosen the budget."
         raise BudgetNotMet(f"the budget is not met: {'; '.join(result.failures)}. No model was written. {fix}")
     return result
+
+
+def unproven_budget(result: Comparison | None, gates: Gates) -> list[str]:
+    """A warning if the samples are too few for even a perfect score to prove the budget."""
+    if result is None or result.task is None or gates.min_score is None or result.task.low >= gates.min_score:
+        return []
+    return [
+        f"{result.task.samples} samples are too few to prove --min-score {gates.min_score:g}: the score may be "
+        f"as low as {result.task.low:.1f}%. Give more with --eval-data"
+    ]
 
 
 def concluded(result: Comparison, split: DataSplit, gates: Gates) -> Comparison:

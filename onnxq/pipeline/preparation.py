@@ -50,6 +50,7 @@ def prepare_verified(source: Model, recipe: Recipe, evaluator: Evaluator | None)
         session = Session(contender.model, evaluator.runtime, optimized=False)
         results = [session.run(batch.feed, batch.label) for batch in contender.batches(plain.runs)]
         result, runs = plain.accumulate(contender.observed(results)).result(), list(map(probe.picked, results))
+        result = replace(result, choices=[])  # only the outputs must stay the same
         del session
         if result.sqnr_db >= least:
             counts = {x.name: factor * sum(float(run[x].sum()) for run in runs) for x, factor in layers.items()}

@@ -178,7 +178,7 @@ def _verdict_lines(result: Comparison, judged_on: str | None) -> list[str]:
     lines = []
     if (task := result.task) is not None:
         lines.append(f"Score ({task.name}): {task.score:.1f}% {task.measure}")
-        lines.append(f"  {score_details(task, result.samples, judged_on)}")
+        lines.append(f"  {score_details(task, judged_on)}")
     if (top := result.accuracy) is not None:
         lines.append(f"Top-1: {top.fp32:.2f}% in FP32, {top.quantized:.2f}% quantized ({0.0 - top.drop:+.2f} points)")
     if result.metric is not None:

@@ -39,11 +39,10 @@ def left_over_note(count: int) -> str:
     return f" ({count} more were NOT USED: they do not fill the model's fixed batch)" if count else ""
 
 
-def score_details(task: TaskScore, samples: int, judged_on: str | None) -> str:
+def score_details(task: TaskScore, judged_on: str | None) -> str:
     """A score's interval, its samples, and the task's other figures."""
-    interval = (
-        f"very likely {task.low:.1f} to {task.high:.1f}%, from {samples} {JUDGED_ON.get(judged_on or '', 'samples')}"
-    )
+    origin = JUDGED_ON.get(task.origin or judged_on or "", "samples")
+    interval = f"very likely {task.low:.1f} to {task.high:.1f}%, from {task.samples} {origin}"
     return f"{task.remark}; {interval}" if task.remark else interval
 
 
@@ -67,7 +66,8 @@ def choice_notes(result: Comparison) -> list[str]:
     """A line for each kind of discrete choice, with the lowest agreement among those of that kind."""
     by_op: dict[str, list[float]] = {}
     for choice in result.choices:
-        by_op.setdefault(choice.op, []).append(100 if choice.agreement is None else choice.agreement)
+        if choice.agreement is not None:
+            by_op.setdefault(choice.op, []).append(choice.agreement)
     return [
         f"{op}{f', worst of {len(shares)}' if shares[1:] else ''}: {min(shares):.1f}% of its choices are FP32's. "
         "SQNR is taken before it, and with FP32's choices after it."

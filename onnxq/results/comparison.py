@@ -26,7 +26,7 @@ class OutputError:
     sqnr_low_db: float = -math.inf
     """What unseen samples exceed 19 times in 20."""
     counts: bool = True
-    """Whether gates, searches and the verdict go by it. State does not count, nor what only a choice decides."""
+    """Whether gates, searches and the verdict go by it. State does not count, nor what only says what was chosen."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class TaskScore:
     score: float
     low: float
     high: float
+    samples: int
     bad_under: float
     good_from: float
     measure: str
@@ -55,6 +56,10 @@ class TaskScore:
     """`figures`, in words."""
     figures: dict[str, float]
     """The task's other figures. In JSON they stand beside the score."""
+    concern: str = ""
+    """What those figures have against the model, even if the score is good."""
+    origin: str | None = None
+    """Where its samples are from, if they are not the comparison's."""
 
     @property
     def is_vague(self) -> bool:
@@ -143,7 +148,8 @@ class Comparison(Printed):
     @property
     def agreement(self) -> float | None:
         every = (one.agreement for x in self.outputs if x.counts or not x.is_float for one in (x, *x.parts))
-        return min((percent for percent in every if percent is not None), default=None)
+        chosen = (choice.agreement for choice in self.choices if choice.op in ("ArgMax", "ArgMin"))
+        return min((percent for percent in (*every, *chosen) if percent is not None), default=None)
 
     def to_json(self) -> dict[str, Any]:
         return as_document(self) | {"passed": self.passed}

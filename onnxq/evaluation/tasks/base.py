@@ -25,6 +25,8 @@ class Example:
     feed: Mapping[str, Any]
     outputs: Mapping[str, Array]
     mask: Array | None
+    count: int = 1
+    """Over 1 for a batch whose outputs have no row for each sample."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Evidence:
                 return
             yield tensor.producer
             tensor = next((x for x in tensor.producer.inputs if x.producer and not is_constant(x)), None)
+
+    def holds_scores(self, name: str) -> bool:
+        """Whether an output's floats are scores, and not class indices that were cast to float."""
+        return is_float(self.outputs[name]) and self.last_op(name) not in ("ArgMax", "ArgMin")
 
     def last_op(self, name: str) -> str:
         """The op that gives an output its values."""
@@ -103,7 +109,7 @@ class Task(ABC):
     ) -> TaskScore:
         """The result for a function from a mask of samples to a share, with the task's other figures."""
         score, low, high = (100 * end for end in score_interval(score_of, samples, units, _JACKKNIFE_GROUPS))
-        return TaskScore(self.name, score, low, high, *self.limits_for(samples), self.measure, remark, figures)
+        return TaskScore(self.name, score, low, high, samples, *self.limits_for(samples), self.measure, remark, figures)
 
     def hit_rate(self, hits: Sequence[float], counts: Sequence[float], remark: str = "", **figures: float) -> TaskScore:
         """The result for a share of hits, from each sample's hits and tries."""

@@ -1,6 +1,6 @@
 """Reading a detector's outputs as boxes, whichever layout they have."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ LEAST_SCORE = 0.05
 MOST_BOXES = 100
 _SUPPRESSING_IOU = 0.45
 _MOST_CANDIDATES = 3000
+_LEAST_ORDERED = 0.9  # a head that gives corners has a few the wrong way round
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,19 @@ class BoxLayout:
 
     form: str
     """"columns" for [4 + classes, boxes], "objectness" for [boxes, 5 + classes], "final" for [N, 6], "scores" for
-    separate boxes and scores, and "softmax" or "sigmoid" for separate boxes and logits."""
+    separate boxes and scores, and "logits" for separate boxes and logits."""
     boxes: str
     scores: str | None = None
     classes: str | None = None
+    activation: str | None = None
+    """For logits: "softmax" or "sigmoid"."""
     is_centred: bool = False
     """Whether a box is its centre and size, and not its corners."""
     needs_suppression: bool = False
+
+    def fits(self, outputs: Mapping[str, Array]) -> bool:
+        """Whether one image's outputs have shapes that it can read."""
+        return BoxLayout(self.form, self.boxes, self.scores, self.classes) in _by_shape(outputs)
 
     def fields(self, outputs: Mapping[str, Array]) -> tuple[Array, Array, Array | None]:
         """One image's boxes as [N, 4], its scores as [N, classes] or [N, 1], and its classes if it gives them."""
@@ -64,14 +71,16 @@ class BoxLayout:
         rows, scores = rows.reshape(-1, 4), outputs[self.scores].astype(np.float64)
         is_transposed = scores.ndim == 3 and scores.shape[1] != len(rows)
         scores = (scores.swapaxes(1, 2) if is_transposed else scores).reshape(len(rows), -1 if len(rows) else 1)
-        if self.form != "scores":
+        if self.form == "logits":
             from scipy.special import expit, softmax  # slow to import
 
-            scores = softmax(scores, -1)[:, :-1] if self.form == "softmax" else expit(scores)
+            scores = softmax(scores, -1)[:, :-1] if self.activation == "softmax" else expit(scores)
         return rows, scores, None if self.classes is None else outputs[self.classes].reshape(-1)
 
     def read(self, outputs: Mapping[str, Array]) -> Boxes:
         """One image's boxes, each with its best class."""
+        if not self.fits(outputs):
+            return Boxes(np.zeros((0, 4)), np.zeros(0), np.zeros(0))
         with np.errstate(all="ignore"):
             rows, scores, classes = self.fields(outputs)
             corners = (
@@ -95,35 +104,42 @@ def _suppressed(candidates: Boxes) -> Boxes:
 def box_layout(evidence: Evidence) -> BoxLayout | None:
     """The first layout under which every sample has scores from 0 to 1, and boxes of no negative size."""
     has_chosen = any(node.kind in ("NonMaxSuppression", "TopK") for node in evidence.model.nodes())
-    for layout in _by_shape(evidence):
+    # An output of whole numbers is more likely the classes than the scores.
+    whole = {name for name in evidence.outputs if _are_whole(evidence.values(name))}
+    for layout in sorted(_by_shape(evidence.outputs), key=lambda one: one.scores in whole):
+        if not all(layout.fits(example.outputs) for example in evidence.examples):
+            continue
+        if layout.form == "logits":
+            layout = replace(layout, activation=_activation(evidence.values(str(layout.scores))[0][0]))
         rows, scores, classes = zip(*(layout.fields(example.outputs) for example in evidence.examples), strict=True)
         boxes = np.concatenate(rows)
-        are_whole = all(one is None or np.array_equal(one, one.round()) for one in classes)
-        are_corners = bool((boxes[:, 2:] >= boxes[:, :2]).all())
-        if are_probabilities(scores) and are_whole and (are_corners or (boxes[:, 2:] >= 0).all()):
-            has_logits = layout.form in ("softmax", "sigmoid")
-            is_raw = not (has_chosen or has_logits or layout.form == "final" or layout.classes)
-            return replace(layout, is_centred=has_logits or not are_corners, needs_suppression=is_raw)
+        boxes = boxes[boxes.any(1)]  # without the padding
+        are_corners = np.count_nonzero((boxes[:, 2:] >= boxes[:, :2]).all(1)) >= _LEAST_ORDERED * len(boxes)
+        has_classes = _are_whole(one for one in classes if one is not None)
+        if are_probabilities(scores) and has_classes and (are_corners or (boxes[:, 2:] >= 0).all()):
+            is_raw = not (has_chosen or layout.form in ("logits", "final") or layout.classes)
+            return replace(layout, is_centred=layout.form == "logits" or not are_corners, needs_suppression=is_raw)
     return None
 
 
-def _by_shape(evidence: Evidence) -> Iterator[BoxLayout]:
-    outputs = evidence.outputs
+def _are_whole(arrays: Iterable[Array]) -> bool:
+    return all(not is_float(values) or np.array_equal(values, values.round()) for values in arrays)
+
+
+def _by_shape(outputs: Mapping[str, Array]) -> Iterator[BoxLayout]:
+    """The layouts that one sample's shapes allow."""
     floats = {name: values for name, values in outputs.items() if is_float(values)}
     for boxes in [name for name, values in floats.items() if values.ndim > 1 and values.shape[-1] == 4]:
-
-        def per_box(name: str, boxes: str = boxes) -> bool:
-            pairs = zip(evidence.values(boxes), evidence.values(name), strict=True)
-            return name != boxes and all(x.size // 4 in y.shape and y.ndim <= 3 for x, y in pairs)
-
-        others = list(filter(per_box, outputs))
-        integers = [name for name in others if name not in floats and 4 * outputs[name].size == outputs[boxes].size]
+        count = outputs[boxes].size // 4
+        others = [
+            name for name, values in outputs.items() if name != boxes and count in values.shape and values.ndim <= 3
+        ]
+        singles = [name for name in others if outputs[name].size == count and outputs[name].dtype.kind in "iuf"]
         for scores in (name for name in others if name in floats):
-            singles = [x for x in others if x != scores and 4 * outputs[x].size == outputs[boxes].size]
-            yield from (BoxLayout("scores", boxes, scores, name) for name in integers or singles)
+            yield from (BoxLayout("scores", boxes, scores, name) for name in singles if name != scores)
             yield BoxLayout("scores", boxes, scores)
-            if outputs[scores].ndim == 3 and outputs[scores].shape[1] == outputs[boxes].size // 4:
-                yield BoxLayout(_activation(np.concatenate(evidence.values(scores), 1)[0]), boxes, scores)
+            if outputs[scores].ndim == 3 and outputs[scores].shape[1] == count > 0:
+                yield BoxLayout("logits", boxes, scores)
     for name, values in floats.items():
         if values.ndim in (2, 3) and values.shape[-1] == 6:
             yield BoxLayout("final", name)

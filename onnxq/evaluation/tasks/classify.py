@@ -27,16 +27,16 @@ class Classify(Task):
     limits = (90.0, 95.0)
 
     output: str
-    threshold: float
-    """What a single score is compared with."""
+    threshold: float | None
+    """What a single score is compared with. None where the output holds indices."""
 
     @classmethod
     def fitted(cls, evidence: Evidence) -> Self | None:
         fitting = [name for name, values in evidence.outputs.items() if _fits(values)]
         if not fitting:
             return None
-        output = next((name for name in fitting if is_float(evidence.outputs[name])), fitting[0])
-        return cls(output, 0.5 if evidence.last_op(output) == "Sigmoid" else 0.0)
+        output = next(filter(evidence.holds_scores, fitting), None)
+        return cls(fitting[0], None) if output is None else cls(output, 0.5 * (evidence.last_op(output) == "Sigmoid"))
 
     def is_certain(self, evidence: Evidence) -> bool:
         values = evidence.outputs[self.output]
@@ -54,7 +54,7 @@ class Classify(Task):
         return _TopClasses(self)
 
     def classes(self, values: Array, mask: Array | None) -> Array:
-        if not is_float(values):
+        if self.threshold is None:
             return unmasked(values, mask)
         if values.ndim == 4 or (values.ndim == 3 and values.shape[-1] == 1):
             values = values.reshape(len(values), -1)

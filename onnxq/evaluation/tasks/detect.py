@@ -43,7 +43,7 @@ class Detect(Task):
             return True
         boxes, scores, _ = self.layout.fields(evidence.outputs)
         has_image = any(np.ndim(values) >= 3 for values in evidence.examples[0].feed.values())
-        if self.layout.form in ("softmax", "sigmoid"):
+        if self.layout.form == "logits":
             return has_image and len(boxes) > 1 and evidence.last_op(self.layout.boxes) == "Sigmoid"
         in_pixels = boxes.max(initial=0) > 2 and scores.size > 0
         return has_image and in_pixels and (self.layout.form == "final" or len(boxes) >= _LEAST_ANCHORS)
@@ -63,9 +63,11 @@ class Detect(Task):
 class _Detections(Scorer):
     def __init__(self, task: Detect) -> None:
         self._task, self._kept, self._new = task, 0, 0
+        self._mixes_images = False
         self._images: list[tuple[Boxes, Boxes]] = []
 
     def add(self, example: Example, outputs: Mapping[str, Array]) -> None:
+        self._mixes_images |= example.count > 1
         want, got = (self._task.layout.read(side) for side in (example.outputs, outputs))
         truth, confident = want[want.scores >= _TRUE_SCORE], got[got.scores >= _TRUE_SCORE]
         overlaps, kept = truth.overlaps(confident), 0
@@ -77,6 +79,8 @@ class _Detections(Scorer):
         self._images.append((truth, got))
 
     def result(self) -> TaskScore | str:
+        if self._mixes_images:
+            return "the boxes of a batch come in one list, so mAP needs a batch of one"
         boxes = sum(len(truth) for truth, _ in self._images)
         if not boxes:
             return f"FP32 finds no box with a score of {_TRUE_SCORE} or more in these samples"

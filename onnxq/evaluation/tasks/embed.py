@@ -1,7 +1,7 @@
 """Embeddings: how many of each sample's nearest neighbours, among the other samples, are FP32's."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Self
 
@@ -16,6 +16,7 @@ from onnxq.results.comparison import TaskScore
 _NEIGHBOURS = 10
 _POOL = 4096  # neighbours are sought among fewer than twice this many samples, so that memory stays flat
 _BLOCK = 512
+_LEAST_COSINE = 0.95
 _TIE = 1e-6
 _NORMALIZING = ("LayerNormalization", "LpNormalization", "RMSNormalization")
 _NORMS = ("Sqrt", "ReduceL2")
@@ -77,7 +78,9 @@ class _Neighbours(Scorer):
             return f"comparing ten nearest neighbours needs {_NEIGHBOURS + 2} samples or more"
         kept = self._kept + _kept_neighbours(self._pairs)
         cosine = self._cosines / len(kept)
-        return self._task.hit_rate(kept, [_NEIGHBOURS] * len(kept), f"mean cosine {cosine:.5f}", cosine=cosine)
+        score = self._task.hit_rate(kept, [_NEIGHBOURS] * len(kept), f"mean cosine {cosine:.5f}", cosine=cosine)
+        concern = f"its vectors point another way, at a cosine of {cosine:.2f}, so they do not mix with FP32's"
+        return score if cosine >= _LEAST_COSINE else replace(score, concern=concern)
 
 
 def _kept_neighbours(pairs: list[Array]) -> list[float]:

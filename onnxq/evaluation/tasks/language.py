@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, product
 from typing import Self
 
@@ -16,6 +16,7 @@ from onnxq.results.comparison import TaskScore
 
 _BLOCK = 1 << 20  # logits that are worked on at a time
 _LEAST_VOCABULARY = 16
+_MOST_MILLINATS, _MOST_PERPLEXITY_RISE = 100, 10
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,15 @@ class _NextTokens(Scorer):
         if self._known:
             figures["perplexity_rise"] = 100 * math.expm1(min(self._loss / self._known, 100))
             remark += f", perplexity {figures['perplexity_rise']:+.1f}%"
-        return self._task.hit_rate(self._hits, self._counts, remark, **figures)
+        score = self._task.hit_rate(self._hits, self._counts, remark, **figures)
+        is_near = (
+            figures["kl_millinats"] <= _MOST_MILLINATS and figures.get("perplexity_rise", 0) <= _MOST_PERPLEXITY_RISE
+        )
+        return (
+            score
+            if is_near
+            else replace(score, concern=f"its probabilities differ, which changes sampled text: {remark}")
+        )
 
 
 def _table_sizes(model: Model) -> dict[str, int]:

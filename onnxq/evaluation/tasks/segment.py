@@ -6,11 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxq.evaluation.tasks.base import Evidence, Example, Scorer, Task, are_probabilities, is_float
+from onnxq.evaluation.tasks.base import Evidence, Example, Scorer, Task, are_probabilities
+from onnxq.graph.layers import CONVOLUTIONS, RESHAPES
 from onnxq.numerics.arrays import Array
 from onnxq.results.comparison import TaskScore
 
 _LEAST_SIDE = 4
+_HEAD_OPS = ("ArgMax", "Softmax", "LogSoftmax", "Resize")
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,18 @@ class Segment(Task):
 
     output: str
     class_axis: int
-    threshold: float
-    """What a single channel is compared with."""
+    threshold: float | None
+    """What a single channel is compared with. None for a label map."""
 
     @classmethod
     def fitted(cls, evidence: Evidence) -> Self | None:
         for name, values in evidence.outputs.items():
-            if values.ndim in (4, 5) if is_float(values) else values.dtype.kind in "biu" and values.ndim in (3, 4):
-                is_last = is_float(values) and _has_channels_last(values, evidence.examples[0].feed)
+            has_scores = evidence.holds_scores(name)
+            if values.dtype.kind in "biuf" and values.ndim - has_scores in (3, 4):
+                is_last = has_scores and _has_channels_last(values, evidence.examples[0].feed)
+                threshold = 0.5 * are_probabilities(evidence.values(name)) if has_scores else None
                 if min(values.shape[-3:-1] if is_last else values.shape[-2:]) > 1:
-                    return cls(name, -1 if is_last else 1, 0.5 if are_probabilities(evidence.values(name)) else 0.0)
+                    return cls(name, -1 if is_last else 1, threshold)
         return None
 
     def is_certain(self, evidence: Evidence) -> bool:
@@ -43,14 +47,21 @@ class Segment(Task):
         if last == "Sigmoid" and values.shape[self.class_axis] == 1:  # a depth map has values in between
             pixels = np.concatenate([one.reshape(-1) for one in evidence.values(self.output)])
             return bool(pixels.min() < 0.1 and pixels.max() > 0.9 and np.mean(np.abs(pixels - 0.5) > 0.4) > 0.9)
-        # Images and flow fields are resized too, but have at most four channels.
-        return last in ("ArgMax", "Softmax", "LogSoftmax") or (last == "Resize" and values.shape[self.class_axis] > 4)
+        nodes = list(evidence.history(self.output))
+        before = next((x.kind for x in nodes if x.kind not in (*_HEAD_OPS, *RESHAPES, "Transpose", "Cast")), "")
+        if before not in (*CONVOLUTIONS, "Add"):  # attention has no convolution, and features have an activation
+            return last == "ArgMax"
+        if last == "Resize":  # images and flow fields are resized too, but have at most four channels
+            sizes = [np.shape(x)[-2:] for x in evidence.examples[0].feed.values()]
+            return values.shape[self.class_axis] > 4 and values.shape[-2:] in sizes
+        has_image = any(np.ndim(x) >= 4 for x in evidence.examples[0].feed.values())
+        return has_image and last in _HEAD_OPS
 
     def scorer(self) -> Scorer:
         return _Overlaps(self)
 
     def labels(self, values: Array) -> Array:
-        if not is_float(values):
+        if self.threshold is None:
             return values
         if values.shape[self.class_axis] == 1:
             return values.squeeze(self.class_axis) > self.threshold
