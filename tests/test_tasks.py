@@ -322,3 +322,12 @@ def test_neighbours_where_too_few_samples_are_set_aside():
 def test_a_budget_that_the_samples_cannot_prove():
     result = quantize(classifier(), normal(16, 32), min_score=99, **PLAIN)
     assert "2 samples are too few to prove --min-score 99" in str(result)
+
+
+def test_ruined_padding_does_not_spoil_the_verdict():
+    model, data = encoder(), tokens(60)
+    data["ids"] = np.maximum(data["ids"], 1) * data["mask"]
+    other = with_constants(model, lambda _, x: x * np.sign(np.arange(50) - 0.5)[:, None] if x.shape == (50, 32) else x)
+    result = onnxq.compare(model, other, data)
+    assert (result.sqnr_db < 5, result.task.score, result.verdict) == (True, 100, "good")
+    assert "SQNR counts the padding" in str(result)

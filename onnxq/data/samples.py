@@ -134,7 +134,7 @@ class Samples:
         return self._run_count
 
     def few(self) -> Iterable[Batch]:
-        """A few samples from all over the data. Call it after the last pass: a stream keeps them as it goes by."""
+        """A few samples from all over the data. A stream keeps them as it goes by, so there call it after the pass."""
         if self.can_repeat:
             total = self.run_count()
             return self.selected(Selection(spread(total, max(FEW * total // self.profile.used, 1))))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -75,6 +76,8 @@ class ErrorAccumulator:
                 f"--output-mask {mask!r} is 0 at every position, so nothing is judged. It must be 0 only at padding"
             )
         score = self._task if self._scorer is None else self._scorer.result()
+        if isinstance(score, TaskScore) and self._scorer is not None:
+            score = replace(score, skips_padding=self._scorer.skips_padding)
         result = Comparison(
             self._samples,
             [sums.result() for sums in self._outputs.values()],

@@ -72,7 +72,7 @@ def compare_models(
                     differences[node].add(at_real_tokens(want[node], mask), at_real_tokens(values, mask))
             del want, got  # or two batches of activations would be alive at once
             progress.update(batch.count)
-    stress = seen.stress(reference, first)
+    stress = seen.stress(reference, lambda: first)
     accumulator.add_stress(stress, (observe(run)[0] for run in (*stress.peaks, *stress.blends)))
     errors = [LayerError(x.name, x.op, d.sqnr_db, d.cosine, d.largest) for x, d in differences.items() if d.count]
     int8, weighted = count_int8_layers(quantized)

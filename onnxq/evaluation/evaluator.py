@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import chain
 
 from onnxq.data.batch import Batch
@@ -44,7 +45,7 @@ class Evaluator:
         if not source:
             return self
         reference = Reference(model, self.criteria)
-        return replace(self, stress=source.stress(reference, Session(reference.model, self.runtime)))
+        return replace(self, stress=source.stress(reference, cache(lambda: Session(reference.model, self.runtime))))
 
     def without_task(self) -> "Evaluator":
         return replace(self, task="")

@@ -5,7 +5,7 @@ sample stand in for those. The *peak* is the largest sample, scaled up by as muc
 are new combinations of two samples, with the data's mean and covariance, which reach new extremes in inner tensors.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -58,14 +58,14 @@ class StressSource:
             is_small = arrays.keys() == one.feed.keys() and sum(map(np.size, arrays.values())) <= _MOST_BLENDED_VALUES
             self._small += [one] if is_small and len(self._small) < _BLENDS else []
 
-    def stress(self, reference: Reference, session: Session) -> Stress:
+    def stress(self, reference: Reference, open_session: Callable[[], Session]) -> Stress:
         """The reference's results for those of the made-up samples that it can take."""
 
         def runs(batches: Iterable[Batch]) -> list[ReferenceRun]:
             found = []
             for batch in batches:
                 with suppress(Error):
-                    run = reference.run_of(batch, reference.picked(session.run(batch.feed)))
+                    run = reference.run_of(batch, reference.picked(open_session().run(batch.feed)))
                     if not any(x.dtype.kind == "f" and np.isnan(x).any() for x in map(as_array, run.outputs.values())):
                         found.append(run)
             return found

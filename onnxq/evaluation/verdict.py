@@ -57,7 +57,7 @@ def _verdict(result: Comparison, origin: str) -> tuple[str, str, str]:
 
 def _by_score(result: Comparison, task: TaskScore) -> tuple[str, str]:
     """Where the samples are too few for the score to decide, the size of the error does."""
-    if task.is_vague and not result.sqnr_db >= FAR_DB:
+    if task.is_vague and not task.skips_padding and not result.sqnr_db >= FAR_DB:
         return _by_error(result)
     if task.score >= task.good_from and not task.is_vague:
         return "good", "It gives nearly the same answers as FP32."
@@ -85,6 +85,8 @@ def _doubt(result: Comparison) -> tuple[str, str] | None:
     own_task = "Check it on your own task, with --metric."
     if result.task is not None and result.task.concern:
         return f"But {result.task.concern}.", own_task
+    if result.task is not None and result.task.skips_padding and math.isfinite(result.sqnr_db):
+        return None  # SQNR may be that of padding, which nobody reads
     if not result.sqnr_db >= FAR_DB:
         return f"But {_error_size(result)}.", own_task
     if result.sqnr_low_db < (_GOOD_LOW_DB if result.task is None else FAR_DB) <= result.sqnr_db - 3:

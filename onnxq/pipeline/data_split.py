@@ -35,6 +35,7 @@ class DataSplit:
     first: Evaluator | None
     """The samples that can be judged on before calibration starts."""
     is_first_final: bool
+    """Not so for a stream that is read only once: its samples are drawn as calibration goes by."""
     executor: Executor
     files: Sequence[Path]
 
@@ -93,11 +94,17 @@ def split_data(
 ) -> DataSplit:
     """Open the samples, and run FP32 on those that judge. A search is never judged on samples that calibrate."""
     calibration = evaluation = tuning = first = None
-    source, runtime, refining, sets_aside = runnable(source), executor.runtime, recipe.refine != "none", False
+    source, runtime, refining = runnable(source), executor.runtime, recipe.refine != "none"
+    is_final = eval_data is not None
     if data is not None:
         sets_aside = refining or recipe.set_aside or (searching and eval_data is None)
         samples = open_samples(data, source, runtime, sets_aside or recipe.all_tensors, criteria.label_files)
-        judged, selection = _set_aside(samples) if sets_aside else (samples.peek(2), Selection())
+        is_final = is_final or samples.can_repeat
+        judged, selection = (
+            _set_aside(samples)
+            if sets_aside
+            else (samples.few() if samples.can_repeat else samples.peek(2), Selection())
+        )
         calibration = CalibrationData(samples, selection, executor)
         if refining or eval_data is None:
             origin = "set aside" if selection.without else "calibration"
@@ -114,9 +121,7 @@ def split_data(
         *(calibration.samples.files if calibration else ()),
         *(evaluation.files if evaluation else ()),
     ]
-    return DataSplit(
-        source, calibration, evaluation, tuning, first, sets_aside or eval_data is not None, executor, files
-    )
+    return DataSplit(source, calibration, evaluation, tuning, first, is_final, executor, files)
 
 
 def open_samples(data: Any, model: Model, runtime: Runtime, repeated: bool, ignored: Sequence[Path] = ()) -> Samples:

@@ -19,7 +19,7 @@ from onnxq.passes.prepare import runnable
 from onnxq.runtime.session import EXACT_OPTION, Runtime, Session
 
 Outputs = dict[str, Array]
-_MOST_RUNS, _MOST_KEPT_BYTES = 8, 1 << 26
+_MOST_RUNS, _MOST_KEPT_BYTES = 4, 1 << 26
 _ALLOWED_LOSS_DB = 3.0
 _CHANCE_DB = 10.0  # what rounding another way may add to the noise of one value; it falls with the root of their count
 _HARMLESS_DB = 60.0

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from onnxq.errors import printable, shortened
 from onnxq.report.wording import (
     JUDGED_ON,
+    PADDING_NOTE,
     SQNR_LEGEND,
     agreement_of,
     choice_notes,
@@ -221,6 +222,7 @@ def _error_lines(result: Comparison) -> list[str]:
     ]
     if others := [output.name for output in result.outputs if not output.counts]:
         lines.append(f"Not counted, as state or as the result of a choice: {_some(others)}")
+    lines += [PADDING_NOTE] if result.task is not None and result.task.skips_padding else []
     return [table(headers, rows, left=1), SQNR_LEGEND, *map(printable, lines + choice_notes(result))]
 
 

@@ -12,6 +12,7 @@ JUDGED_ON = {
     "set aside": "samples set aside from calibration",
     "calibration": "samples that also calibrated, so it may flatter",
 }
+PADDING_NOTE = "SQNR counts the padding, and the score does not. --output-mask leaves it out of both."
 SQNR_LEGEND = 'SQNR: 20 dB is an error of 10%, 40 dB of 1%. Unseen samples exceed "at least" 19 times in 20.'
 
 

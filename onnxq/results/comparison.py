@@ -58,6 +58,8 @@ class TaskScore:
     """The task's other figures. In JSON they stand beside the score."""
     concern: str = ""
     """What those figures have against the model, even if the score is good."""
+    skips_padding: bool = False
+    """Whether it leaves out padding that SQNR counts, as no output mask was given."""
     origin: str | None = None
     """Where its samples are from, if they are not the comparison's."""
 

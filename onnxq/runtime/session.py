@@ -13,7 +13,7 @@ from onnx import helper
 
 from onnxq.errors import Error, one_line, quoted
 from onnxq.files import PathLike
-from onnxq.graph.ir import Model
+from onnxq.graph.ir import FLOAT16, Model
 from onnxq.graph.layers import RANDOM_OPS
 from onnxq.graph.sections import Sections
 from onnxq.graph.to_proto import skeleton
@@ -111,7 +111,9 @@ def highest_ir_version() -> int:
 
 def _sections(model: Model) -> Iterable[Model]:
     """A very long graph runs in sections, as onnxruntime's set-up time grows with the square of a graph's nodes."""
-    if len(model.graph.nodes) <= MOST_WHOLE_NODES:
+    # A cut rounds an FP16 tensor that a whole session keeps in FP32, so such a model is cut only when it must be.
+    has_half = any(x.dtype == FLOAT16 for node in model.graph.nodes for x in node.inputs)
+    if len(model.graph.nodes) <= MOST_WHOLE_NODES * (3 if has_half else 1):
         return [model]
     sections = Sections(model, SECTION_NODES)
     return (sections.model(index, index) for index in range(len(sections)))

@@ -66,6 +66,13 @@ class Evidence:
 class Scorer(ABC):
     """Running sums of one model's answers against FP32's. It keeps a few numbers for each sample."""
 
+    skips_padding = False
+
+    def real_tokens(self, example: Example, tokens: int) -> Array:
+        real = _token_mask(example, tokens)
+        self.skips_padding |= example.mask is None and not real.all()
+        return real
+
     @abstractmethod
     def add(self, example: Example, outputs: Mapping[str, Array]) -> None: ...
 
@@ -131,7 +138,7 @@ def are_probabilities(arrays: Iterable[Array]) -> bool:
     return all(values.min(initial=0) >= 0 and values.max(initial=0) <= 1 for values in arrays)
 
 
-def token_mask(example: Example, tokens: int) -> Array:
+def _token_mask(example: Example, tokens: int) -> Array:
     """Which of a sample's tokens are no padding: by the user's mask, or else by the input that looks like one."""
     masks = [example.mask] if example.mask is not None else list(filter(_is_mask, example.feed.values()))
     # Token types are 0s and 1s too, and have fewer 1s. A decoder's mask also covers the tokens in its cache.

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from onnxq.evaluation.tasks.base import Evidence, Example, Scorer, Task, is_float, token_mask
+from onnxq.evaluation.tasks.base import Evidence, Example, Scorer, Task, is_float
 from onnxq.graph.ir import Tensor
 from onnxq.graph.layers import LAYER_OPS, is_constant
 from onnxq.numerics.arrays import Array
@@ -64,7 +64,7 @@ class _Neighbours(Scorer):
         want, got = example.outputs[self._task.output], outputs[self._task.output]
         vectors = np.nan_to_num(np.stack([want, got if got.shape == want.shape else 0 * want], 1), posinf=0, neginf=0)
         if want.ndim == 3 and want.shape[-1] > 1:
-            vectors = vectors[:, :, token_mask(example, want.shape[1])].sum(2, np.float64)
+            vectors = vectors[:, :, self.real_tokens(example, want.shape[1])].sum(2, np.float64)
         vectors = vectors.reshape(len(want), 2, -1).astype(np.float64)
         vectors /= np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-30)
         self._cosines += float(vectors.prod(1).sum())

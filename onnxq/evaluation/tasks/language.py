@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from onnxq.evaluation.tasks.base import Evidence, Example, Scorer, Task, is_float, token_mask
+from onnxq.evaluation.tasks.base import Evidence, Example, Scorer, Task, is_float
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import LAYER_OPS, RESHAPES
 from onnxq.numerics.arrays import Array
@@ -69,7 +69,7 @@ class _NextTokens(Scorer):
         want, got = example.outputs[self._task.output], outputs[self._task.output]
         got = got if got.shape == want.shape else np.zeros_like(want)
         vocabulary, tokens = want.shape[-1], want.shape[1] if want.ndim == 3 else 1
-        real, ids = token_mask(example, tokens), example.feed.get(self._task.ids or "")
+        real, ids = self.real_tokens(example, tokens), example.feed.get(self._task.ids or "")
         counted = np.flatnonzero(real[:-1] & real[1:]) if tokens > 1 else np.zeros(1, int)
         has_next = (
             tokens > 1 and ids is not None and ids.shape == want.shape[:2] and 0 <= ids.min() <= ids.max() < vocabulary
