@@ -90,7 +90,7 @@ def test_embed():
     assert result.to_json()["outputs"][0]["agreement"] > 0
     few = onnxq.compare(model, noisy(model), tokens(9))
     assert few.task is None
-    assert "needs 12 samples" in str(few)
+    assert "need 12 judged samples" in str(few)
 
 
 def decoder(vocabulary=50, caches=0):

@@ -100,11 +100,10 @@ def split_data(
         sets_aside = refining or recipe.set_aside or (searching and eval_data is None)
         samples = open_samples(data, source, runtime, sets_aside or recipe.all_tensors, criteria.label_files)
         is_final = is_final or samples.can_repeat
-        judged, selection = (
-            _set_aside(samples)
-            if sets_aside
-            else (samples.few() if samples.can_repeat else samples.peek(2), Selection())
-        )
+        if sets_aside:
+            judged, selection = _set_aside(samples)
+        else:
+            judged, selection = samples.few() if samples.can_repeat else samples.peek(2), Selection()
         calibration = CalibrationData(samples, selection, executor)
         if refining or eval_data is None:
             origin = "set aside" if selection.without else "calibration"

@@ -75,7 +75,7 @@ class _Neighbours(Scorer):
 
     def result(self) -> TaskScore | str:
         if len(self._pairs) <= _NEIGHBOURS + 1:
-            return f"comparing ten nearest neighbours needs {_NEIGHBOURS + 2} samples or more"
+            return f"ten nearest neighbours need {_NEIGHBOURS + 2} judged samples, and there are {len(self._pairs)}"
         kept = self._kept + _kept_neighbours(self._pairs)
         cosine = self._cosines / len(kept)
         score = self._task.hit_rate(kept, [_NEIGHBOURS] * len(kept), f"mean cosine {cosine:.5f}", cosine=cosine)
