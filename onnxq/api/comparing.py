@@ -58,14 +58,13 @@ def compare(
     require_same_inputs(first, second)
     if layers:
         first, second = inline_local_functions(first), inline_local_functions(second)
-    samples = open_samples(data, first, runtime, has_half(second), criteria.label_files)
+    may_overflow = has_half(second)  # looking for that takes a second pass
+    samples = open_samples(data, first, runtime, may_overflow, criteria.label_files)
     example = samples.peek(1)[0]
     result = compare_models(first, second, samples.batched(samples), runtime, criteria, layers)
     criteria.require_label_count(samples)
-    result = replace(
-        result,
-        overflows=list(overflowing_tensors(second, samples.batched(samples), runtime)) if has_half(second) else [],
-    )
+    if may_overflow:
+        result = replace(result, overflows=list(overflowing_tensors(second, samples.batched(samples), runtime)))
     result = replace(
         with_inputs(result, first, [samples], example, runtime), left_over_samples=samples.profile.left_over
     )

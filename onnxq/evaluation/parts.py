@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnxq.graph.ir import Model, Tensor
-from onnxq.graph.layers import RESHAPES
+from onnxq.graph.layers import REARRANGING_OPS
 from onnxq.graph.taps import tap_shape
 from onnxq.numerics.arrays import Array
 
@@ -52,4 +52,4 @@ def _is_joined(tensor: Tensor, steps: int) -> bool:
         return False
     if node.kind == "Concat" and len(node.inputs) > 1:
         return len(node.inputs) <= _MOST_PARTS
-    return node.kind in (*RESHAPES, "Transpose", "Cast", "Concat") and _is_joined(node.inputs[0], steps - 1)
+    return node.kind in (*REARRANGING_OPS, "Concat") and _is_joined(node.inputs[0], steps - 1)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from onnx import TensorProto
 
 from onnxq.graph.ir import Model, Node, Tensor, node_reads, with_inner
-from onnxq.graph.layers import INTEGER_LAYERS, LAYER_OPS, RANDOM_OPS, RESHAPES
+from onnxq.graph.layers import INTEGER_LAYERS, LAYER_OPS, RANDOM_OPS, REARRANGING_OPS
 
 _SELECTING = ("NonMaxSuppression", "TopK", "ArgMax", "ArgMin", "Multinomial", "Bernoulli")
-_REFORMING = (*RESHAPES, "Transpose", "Cast", "Not", "And", "Or")
+_REFORMING = (*REARRANGING_OPS, "Not", "And", "Or")
 _ROUNDING = ("Ceil", "Floor", "Round")
 _COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _INTEGER_TYPES = (TensorProto.INT32, TensorProto.INT64)

@@ -58,6 +58,7 @@ def _einsum(node: Node, size: Size) -> Any:
     return math.prod((size(node.inputs[0], axis) for axis in summed), start=size(node.outputs[0]))
 
 
+RECURRENT_OPS = ("LSTM", "GRU", "RNN")
 COMPUTE_OPS = {
     "Conv": ComputeOp(_convolution, (1,), lambda *_: 0),
     "ConvTranspose": ComputeOp(_convolution, (1,), lambda node, *_: 1 if node.attrs.get("group", 1) == 1 else None),
@@ -66,7 +67,7 @@ COMPUTE_OPS = {
     "DeformConv": ComputeOp(_convolution),
     "Einsum": ComputeOp(_einsum),
     "Attention": ComputeOp(_attention),
-    **dict.fromkeys(("LSTM", "GRU", "RNN"), ComputeOp(_recurrent)),
+    **dict.fromkeys(RECURRENT_OPS, ComputeOp(_recurrent)),
 }
 LAYER_OPS = tuple(name for name, op in COMPUTE_OPS.items() if op.weight_operands)
 CONVOLUTIONS = ("Conv", "ConvTranspose")
@@ -75,6 +76,8 @@ INTEGER_OPS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "
 """ONNX's ops of quantized models that are not in the Q/DQ form."""
 QUANTIZER_OPS = ("QuantizeLinear", "DequantizeLinear")
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+REARRANGING_OPS = (*RESHAPES, "Transpose", "Cast")
+"""These give each value of their input once, in another shape, order or type."""
 COMMUTING_OPS = (*RESHAPES, "Transpose", "MaxPool")
 """Quantizing before or after these gives the same values."""
 RANDOM_OPS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")

@@ -3,11 +3,10 @@
 import re
 
 from onnxq.graph.ir import Model, Tensor
-from onnxq.graph.layers import RESHAPES
+from onnxq.graph.layers import REARRANGING_OPS, RECURRENT_OPS
 from onnxq.graph.shapes import shapes_conflict
 
-_MOVING = (*RESHAPES, "Transpose", "Cast", "Slice", "Gather", "Split")
-_RECURRENT = ("LSTM", "GRU", "RNN")
+_MOVING = (*REARRANGING_OPS, "Slice", "Gather", "Split")
 _FIRST_STATE_OPERAND = 5
 _MOST_STEPS = 8
 _STATE_WORDS = re.compile(r"past|present|cache|state", re.IGNORECASE)
@@ -39,7 +38,7 @@ def _continues_input(tensor: Tensor, model: Model, steps: int) -> bool:
     node = tensor.producer
     if node is None or not steps:
         return False
-    if node.kind in _RECURRENT:
+    if node.kind in RECURRENT_OPS:
         start = node.input(_FIRST_STATE_OPERAND)
         return tensor is not node.outputs[0] and start is not None and _unmoved(start) in model.graph.inputs
     if node.kind == "Concat":

@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxq.errors import Error
 from onnxq.graph.ir import Model, Node, Tensor
+from onnxq.graph.layers import RECURRENT_OPS
 from onnxq.graph.shapes import inferred_types
 from onnxq.graph.taps import tap, tap_shape
 from onnxq.numerics.arrays import Array
@@ -23,7 +24,6 @@ _NOISE_LEVELS = (1.0, 255.0, 1 / 255)  # a model may ignore one level, and satur
 _ROUNDING = 1e-5  # of an output's magnitude: so much may differ between two orders of summing
 _TOLERANCE = 1e-3  # of an output's magnitude
 _LEAK = 1e-2  # of the difference between the two rows' outputs
-_RECURRENT_OPS = ("LSTM", "GRU", "RNN")
 _WINDOW_OPS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
 
 
@@ -74,7 +74,7 @@ class _Probe:
 
 def _mixed_axes(node: Node) -> slice | None:
     """The axes of its first input along which a node carries values from one position to another."""
-    if node.kind in _RECURRENT_OPS:
+    if node.kind in RECURRENT_OPS:
         time = node.attrs.get("layout", 0)
         return slice(time, time + 1)
     return slice(2, None) if node.kind in _WINDOW_OPS else None

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from onnxq.graph.ir import Model, Node, Tensor
-from onnxq.graph.layers import RESHAPES, is_constant
+from onnxq.graph.layers import REARRANGING_OPS, is_constant
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.intervals import score_interval
 from onnxq.results.comparison import TaskScore
@@ -59,8 +59,7 @@ class Evidence:
 
     def last_op(self, name: str) -> str:
         """The op that gives an output its values."""
-        moving = (*RESHAPES, "Transpose", "Cast")
-        return next((node.kind for node in self.history(name) if node.kind not in moving), "")
+        return next((node.kind for node in self.history(name) if node.kind not in REARRANGING_OPS), "")
 
 
 class Scorer(ABC):

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from onnxq.evaluation.tasks.base import Evidence, Example, Scorer, Task, are_probabilities
-from onnxq.graph.layers import CONVOLUTIONS, RESHAPES
+from onnxq.graph.layers import CONVOLUTIONS, REARRANGING_OPS
 from onnxq.numerics.arrays import Array
 from onnxq.results.comparison import TaskScore
 
@@ -48,7 +48,7 @@ class Segment(Task):
             pixels = np.concatenate([one.reshape(-1) for one in evidence.values(self.output)])
             return bool(pixels.min() < 0.1 and pixels.max() > 0.9 and np.mean(np.abs(pixels - 0.5) > 0.4) > 0.9)
         nodes = list(evidence.history(self.output))
-        before = next((x.kind for x in nodes if x.kind not in (*_HEAD_OPS, *RESHAPES, "Transpose", "Cast")), "")
+        before = next((x.kind for x in nodes if x.kind not in (*_HEAD_OPS, *REARRANGING_OPS)), "")
         if before not in (*CONVOLUTIONS, "Add"):  # attention has no convolution, and features have an activation
             return last == "ArgMax"
         if last == "Resize":  # images and flow fields are resized too, but have at most four channels
