@@ -16,7 +16,6 @@ from onnxq.evaluation.tasks.language import Language
 from onnxq.graph.choices import find_choices
 from onnxq.graph.functions import inline_local_functions
 from onnxq.graph.ir import Model, Tensor
-from onnxq.graph.state import state_outputs
 from onnxq.numerics.arrays import Array, as_array
 from onnxq.passes.probe import Probe
 
@@ -81,7 +80,7 @@ class Reference(Probe):
         _require_among("--judge-output", criteria.judged_outputs, "output", outputs.values(), model)
         self._criteria, names = criteria, [x for x in outputs if x in (criteria.judged_outputs or outputs)]
         self._kept = list(outputs) if criteria.metric else names
-        state = frozenset(() if criteria.judged_outputs else {*state_outputs(self.model), *criteria.state})
+        state = frozenset(() if criteria.judged_outputs else criteria.state)
         state = state if len(state) < len(outputs) else frozenset()
         choices = find_choices(self.model, [name for name in names if name not in state])
         self._choices, specs = choices.found, []
