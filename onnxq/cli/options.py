@@ -112,6 +112,11 @@ gate_options = _group(
     click.option("--min-agreement", type=float, metavar="PERCENT", help="Of the argmax with FP32's."),
     click.option("--max-drop", type=float, metavar="POINTS", help="Of top-1 accuracy. Needs --labels."),
 )
+verdict_option = click.option(
+    "--min-verdict",
+    type=click.Choice(["good", "doubtful", "bad"]),
+    help="A lower verdict gives exit status 1. [doubtful, or none with a gate]",
+)
 json_option = click.option("--json", "json_path", type=OUTPUT, help="Also write the result as JSON.")
 html_option = click.option("--html", "html_path", type=OUTPUT, help="Also write a report, as one offline file.")
 stats_option = click.option("--stats", type=FILE, help="Statistics from `onnxq calibrate`, instead of calibrating.")
