@@ -19,6 +19,7 @@ from onnxq.formats.build_profile import BuildProfile, build_profile
 from onnxq.formats.metadata import read_metadata
 from onnxq.graph.ir import Model
 from onnxq.graph.quantizers import quantizer_formats
+from onnxq.graph.recurrent import shield_recurrent_ops
 from onnxq.graph.save import model_writers
 from onnxq.numerics.arrays import Array, as_array
 from onnxq.numerics.metrics import ErrorSums
@@ -102,6 +103,7 @@ def half_baseline(source: Model, samples: Samples, runtime: Runtime, version: Ve
     magnitudes = collect(model, {}, True, samples.batched(samples), runtime).magnitudes
     if is_strong:
         convert_to_half(model, magnitudes)
+        shield_recurrent_ops(model)
         return model, ["--stronglyTyped"]
     safe = safe_nodes(model, magnitudes)
     spared = [node for node in model.nodes() if node not in safe and float_outputs(node)]

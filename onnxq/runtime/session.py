@@ -27,6 +27,10 @@ EXACT_OPTION = "session.disable_quant_qdq"
 _WRONG_FOR_FP8 = ["ReluQuantRewrite", "ClipQuantRewrite"]  # they take a zero point of 0 for the lowest level
 _FATAL_ONLY = 4  # failures reach the user as one Error, not also as a log line
 _RANDOM_SEED = 1.0
+_TENSOR_TYPES = {
+    f"tensor({onnx.TensorProto.DataType.Name(kind).lower()})": helper.tensor_dtype_to_np_dtype(kind)
+    for kind in helper.get_all_tensor_dtypes()
+}
 MOST_WHOLE_NODES, SECTION_NODES = 4000, 1000
 
 
@@ -89,6 +93,11 @@ class Session:
                 f"{self._label} fails on {origin}: {one_line(cause)}. Check that the data is what the model takes"
             ) from cause
         return {name: values[name] for name in self._outputs}
+
+    def output_types(self) -> dict[str, np.dtype[Any]]:
+        """The type that onnxruntime finds for each output that is a tensor."""
+        outputs = (output for session, _, _ in self._sections for output in session.get_outputs())
+        return {output.name: _TENSOR_TYPES[output.type] for output in outputs if output.type in _TENSOR_TYPES}
 
     def _start(self, model: Model, runtime: Runtime, optimized: bool) -> tuple[Any, list[str], list[str]]:
         proto, arrays = skeleton(_with_wide_quantizers(model) if self._exact else model, as_declared=False)

@@ -10,7 +10,7 @@ import numpy as np
 from onnxq.errors import Error, quoted
 from onnxq.formats.build_profile import build_profile
 from onnxq.graph.attention import attention_of
-from onnxq.graph.ir import FLOAT16, Constant, Model, Node, Tensor
+from onnxq.graph.ir import FLOAT16, FLOAT32, Constant, Model, Node, Tensor
 from onnxq.graph.layers import (
     AVERAGE_POOLS,
     COMMUTING_OPS,
@@ -33,7 +33,15 @@ from onnxq.numerics.arrays import Array
 from onnxq.numerics.integer_format import PACKED_BITS
 from onnxq.results.findings import Finding, error, warning
 from onnxq.targets.base import Target
-from onnxq.targets.tensorrt_ops import NEWEST, Version, first_version, oldest_reader, version_text
+from onnxq.targets.tensorrt_ops import (
+    NEWEST,
+    Version,
+    first_version,
+    is_only_in_rtx,
+    oldest_reader,
+    version_text,
+    why_attention_fails,
+)
 from onnxq.targets.trtexec import profile_flags
 
 _INFERS_KERNEL_SHAPE = (10, 4)
@@ -67,14 +75,17 @@ class TensorRT(Target):
 
     def refuses(self, node: Node) -> Finding | None:
         is_contributed = node.domain == "com.microsoft" and (node.op.startswith("Q") or node.op in QUANTIZER_OPS)
-        if node.kind in INTEGER_OPS or (is_contributed and node.op != "QuickGelu"):
+        if node.kind in INTEGER_OPS or (is_contributed and node.op != "QuickGelu" and not is_only_in_rtx(node)):
             fix = "Quantize the FP32 model into standard Q/DQ nodes, or use the target onnxruntime"
             return error("refused-op", node, f"TensorRT does not take {node.kind}", fix)
         return None
 
     def op_findings(self, node: Node) -> Iterator[Finding]:
         needed = first_version(node)
-        if needed is None and node.op not in QUANTIZER_OPS:
+        if is_only_in_rtx(node) and self.versions[1] == NEWEST:
+            fix = "Build it with TensorRT-RTX, or export the model without it"
+            yield warning("op", node, f"TensorRT-RTX imports {node.kind}, and other versions may not", fix)
+        elif needed is None and node.op not in QUANTIZER_OPS:
             # The parser takes any op that a plugin has the name of. No one writes those for another runtime's ops.
             finding = error if node.domain == "com.microsoft" else warning
             yield finding("op", node, f"TensorRT's parser does not import {node.kind}", "Export the model without it")
@@ -88,6 +99,8 @@ class TensorRT(Target):
         if has_factors(node) and node.outputs[0].dtype == FLOAT16:
             message = "the parser makes its alpha or beta an FP32 constant, which may not build beside FP16"
             yield warning("gemm-factors", node, message, "Multiply them into its weight and bias")
+        if node.kind == "Attention":
+            yield from _attention_op_findings(node)
 
     def quantizer_findings(self, node: Node, scale: Array) -> Iterator[Finding]:
         values = quantizer_input(node)
@@ -139,6 +152,14 @@ class TensorRT(Target):
 
 
 TARGET = TensorRT()
+
+
+def _attention_op_findings(node: Node) -> Iterator[Finding]:
+    fix = "Write it as MatMul, Softmax and MatMul, as `onnxq quantize` does"
+    if reason := why_attention_fails(node):
+        yield error("op", node, reason, fix)
+    elif node.inputs[0].dtype == FLOAT32:
+        yield warning("op", node, "an Attention op builds in FP32 only for some shapes", fix)
 
 
 def _block_findings(node: Node) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from onnxq.graph.ir import Constant, Node, Tensor
+from onnxq.graph.ir import FLOAT16, Constant, Node, Tensor
 from onnxq.graph.layers import LAYER_OPS, QUANTIZER_OPS
 from onnxq.passes.half.safety import MOVING_OPS, float_inputs
 
@@ -51,10 +51,17 @@ def _ends(nodes: Sequence[Node], vertices: dict[Node, int]) -> dict[Tensor, list
         for index, tensor in enumerate(node.inputs):
             is_levels = node.kind == "DequantizeLinear" and index == 0
             if not isinstance(tensor, Constant) and (is_levels or tensor.dtype == np.float32):
-                maker = vertices.get(tensor.inputs[0], _FULL) if tensor.inputs else _FULL
+                maker = _vertex(tensor.inputs[0], vertices) if tensor.inputs else _FULL
                 members = ends.setdefault(tensor, {maker: None})
-                members[vertices.get(node, _FULL) if is_levels or index in own else _FULL] = None
+                members[_vertex(node, vertices) if is_levels or index in own else _FULL] = None
         for tensor in node.outputs:
             if tensor.is_output and tensor.dtype == np.float32:
                 ends[tensor] = {vertices.get(node, _FULL): None, _FULL: None}
     return {tensor: list(members) for tensor, members in ends.items() if len(members) > 1}
+
+
+def _vertex(node: Node, vertices: dict[Node, int]) -> int:
+    """A Cast from or to the source's own FP16 is on that side, as it goes when its neighbours are FP16 too."""
+    if node.kind == "Cast" and any(tensor.dtype == FLOAT16 for tensor in (*node.inputs, *node.outputs)):
+        return _HALF
+    return vertices.get(node, _FULL)

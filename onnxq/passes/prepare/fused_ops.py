@@ -1,4 +1,4 @@
-"""Turning the ops that onnxruntime's optimizers fuse back into standard ones. TensorRT reads none of them.
+"""Turning the ops that onnxruntime's optimizers fuse back into standard ones. TensorRT reads few of them.
 
 A use that has no simple standard form, such as attention with a cache, stays as it is, and the summary names it.
 """
@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from onnx import TensorProto
 
-from onnxq.graph.ir import FLOAT16, Model, Node, Tensor
+from onnxq.graph.ir import Model, Node, Tensor
 from onnxq.graph.replacing import Replacement
 from onnxq.graph.shapes import infer_shapes
+from onnxq.passes.prepare.attention_op import write_attention_op
 
 LEAST_OPSET = 17
 """That of LayerNormalization."""
@@ -25,8 +26,8 @@ _EPSILON = 1e-12  # the default of the ops that normalize
 
 
 def fused_nodes(model: Model) -> list[Node]:
-    """The nodes that may have a standard form. FP16 ones stay, as the forms' constants are float32."""
-    return [x for x in model.nodes() if x.kind in _WRITERS and all(y.dtype != FLOAT16 for y in x.inputs)]
+    """The nodes that may have a standard form. The forms' constants are float32, so widen an FP16 model first."""
+    return [node for node in model.nodes() if node.kind in _WRITERS]
 
 
 def write_as_standard_ops(model: Model) -> bool:
@@ -168,5 +169,6 @@ _WRITERS: dict[str, Callable[[Node, Replacement, int], None]] = {
     "com.microsoft.FusedMatMul": _product,
     "com.microsoft.EmbedLayerNormalization": _embedding,
     "com.microsoft.Attention": _attention,
+    "Attention": write_attention_op,
     "SimplifiedLayerNormalization": _rms_normalization,
 }

@@ -1,6 +1,6 @@
 """Turning a model that is FP16 or BF16 into FP32 inside, so that calibration sees no overflow."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,9 @@ from onnx import numpy_helper
 from onnxq.graph.from_proto import copy_without
 from onnxq.graph.functions import inline_local_functions
 from onnxq.graph.ir import FLOAT16, FLOAT32, Constant, Model, Node, Tensor, redirect
+from onnxq.graph.recurrent import shield_recurrent_ops
 from onnxq.graph.shapes import infer_shapes
+from onnxq.passes.prepare.fused_ops import fused_nodes
 
 _FULL = onnx.TensorProto.FLOAT
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
@@ -39,7 +41,8 @@ def restore_bfloat16_interface(model: Model, source: Model) -> None:
     for given in (x for x in (*source.graph.inputs, *source.graph.outputs) if x.dtype == BFLOAT16):
         if (tensor := tensors[given.name]).dtype != BFLOAT16:
             tensor.dtype, tensor.declared = BFLOAT16, given.declared
-            _widen_around(model, tensor)
+            _widen_around(model, tensor, custom=())
+    shield_recurrent_ops(model)
     model.tidy()
 
 
@@ -52,19 +55,21 @@ def widen_half_precision(model: Model, dtypes: Sequence[np.dtype[Any]] = (FLOAT1
     }
     if not halves:
         return
-    nodes, fixed = model.nodes(), {*model.graph.inputs, *model.graph.outputs}
+    nodes = model.nodes()
+    fixed = {*model.graph.inputs, *model.graph.outputs}
+    custom = {node for node in nodes if node.domain} - set(fused_nodes(model))
     for node in nodes:
-        if node.domain:
+        if node in custom:
             fixed.update(node.outputs)
         else:
             _widen_attributes(node, list(map(onnx.helper.np_dtype_to_tensor_dtype, dtypes)))
     for tensor in [tensor for tensor in model.tensors().values() if tensor in halves]:
-        custom_readers = [(node, list(node.inputs)) for node in dict.fromkeys(tensor.outputs) if node.domain]
+        custom_readers = [(node, list(node.inputs)) for node in dict.fromkeys(tensor.outputs) if node in custom]
         if isinstance(tensor, Constant):
             name = model.names.fresh(tensor.name) if custom_readers else tensor.name
             redirect(tensor, Constant(name, tensor.values.astype(np.float32)))
         elif tensor in fixed or custom_readers:
-            _widen_around(model, tensor)
+            _widen_around(model, tensor, custom)
         else:
             _retype(tensor)
         for node, inputs in custom_readers:
@@ -73,11 +78,11 @@ def widen_half_precision(model: Model, dtypes: Sequence[np.dtype[Any]] = (FLOAT1
     model.tidy()
 
 
-def _widen_around(model: Model, tensor: Tensor) -> None:
+def _widen_around(model: Model, tensor: Tensor, custom: Container[Node]) -> None:
     """Leave `tensor` in its type, with a Cast between it and the standard ops on either side."""
     wide, producer = model.variable(f"{tensor.name}_fp32", FLOAT32, tensor.shape), tensor.producer
     redirect(tensor, wide)
-    if producer is None or producer.domain:
+    if producer is None or producer in custom:
         model.add(model.graph if producer is None else producer.graph, "Cast", [tensor], wide, to=_FULL)
     else:
         producer.outputs[list(producer.outputs).index(tensor)] = wide
