@@ -65,6 +65,10 @@ def test_a_tiff_that_declares_12_bits(tmp_path):
     [
         ("a.png", ramp(4095, np.uint16), "16-bit integers from 0 to 4095, expected 0 to 65535. No such image"),
         ("a.png", ramp(4095, np.uint16, colour=True), "16-bit colours from 0 to 4095, expected 0 to 65535. No such"),
+        ("a.png", ramp(8191, np.uint16), "16-bit integers from 0 to 8191, .* seem to use only 13 bits"),
+        ("a.png", ramp(16383, np.uint16), "16-bit integers from 0 to 16383, .* seem to use only 14 bits"),
+        ("a.tif", ramp(32767, np.uint16), "16-bit integers from 0 to 32767, .* seem to use only 15 bits"),
+        ("a.png", ramp(16383, np.uint16, colour=True), "16-bit colours from 0 to 16383, .* only 14 bits"),
         ("a.tif", ramp(255, np.int32), "32-bit integers from 0 to 255, expected 0 to 65535. No such image"),
         ("a.tif", ramp(100_000, np.int32), "32-bit integers from 0 to 100000, expected 0 to 65535. Rescale"),
         ("a.tif", ramp(9000, np.int32) - 1000, "32-bit integers from -1000 to 8000"),

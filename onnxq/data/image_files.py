@@ -9,7 +9,8 @@ from PIL import Image, ImageOps, TiffImagePlugin
 
 from onnxq.errors import Error, one_line
 
-_DIM = 1 / 16  # of white: 12 bits of 16 stay below it
+_DIM = 1 / 16  # of white
+_TOP_BIT = 1 / 2  # of white: a file that may hold fewer bits than it stores must use the highest
 _OVERSHOOT = 0.1  # of white: resampling leaves floats a little outside their range
 _FIX = "Rescale the images, or apply the model's preprocessing and give the result as .npy"
 
@@ -21,6 +22,8 @@ class _Depth:
     name: str
     white: float
     """The decoded value of full brightness."""
+    least_peak: float
+    """The share of white that some image of the folder must exceed."""
     step: int = 1
     """Stored values for each decoded one. Of 16-bit colour, Pillow keeps the high byte."""
 
@@ -54,10 +57,18 @@ class ImageFiles:
             raise Error(f"{got}, expected {expected}. {_FIX}")
         if depth.white == 1 or _fills(image, depth) or (most == 0 and depth.step == 1) or depth in self._filled:
             return
-        if not any(other == depth and _fills(pixels, depth) for pixels, other in map(_decode, self._paths)):
+        peak = most
+        for pixels, other in map(_decode, self._paths):
+            if other == depth:
+                peak = max(peak, _extremes(pixels)[1])
+            if peak > depth.least_peak * depth.white:
+                break
+        else:
+            stored = (peak + 1) * depth.step - 1
+            used = "only a part of the range" if is_float else f"only {int(stored).bit_length()} bits"
             raise Error(
-                f"{got}, expected {expected}. No such image in the folder reaches a sixteenth of that, so they seem "
-                f"to use only a part of the range, and would be read as nearly black. {_FIX}"
+                f"{got}, expected {expected}. No such image in the folder goes above {stored:g}, so they seem "
+                f"to use {used}, and would be read too dark. {_FIX}"
             )
         self._filled.add(depth)
 
@@ -74,10 +85,12 @@ def _decode(path: Path) -> tuple[Image.Image, _Depth | None]:
             f"{path}: got a file that cannot be read ({one_line(cause)}), expected an image{hint if is_tiff else ''}"
         ) from cause
     if image.mode == "F":
-        return image, _Depth("floats", 1 if _extremes(image)[1] <= 1 + _OVERSHOOT else 255)
+        return image, _Depth("floats", 1 if _extremes(image)[1] <= 1 + _OVERSHOOT else 255, _DIM)
+    if image.mode.startswith("I") and bits == 12:
+        return image, _Depth("12-bit integers", 4095, _DIM)
     if image.mode.startswith("I"):
-        return image, _Depth(f"{bits or 16}-bit integers", 4095 if bits == 12 else 65535)
-    return image, _Depth("16-bit colours", 255, 256) if bits == 16 else None
+        return image, _Depth(f"{bits or 16}-bit integers", 65535, _TOP_BIT)
+    return image, _Depth("16-bit colours", 255, _TOP_BIT, 256) if bits == 16 else None
 
 
 def _stored_bits(image: Image.Image) -> int | None:
@@ -93,4 +106,4 @@ def _extremes(image: Image.Image) -> tuple[float, float]:
 
 
 def _fills(image: Image.Image, depth: _Depth) -> bool:
-    return _extremes(image)[1] > _DIM * depth.white
+    return _extremes(image)[1] > depth.least_peak * depth.white
