@@ -1,8 +1,8 @@
-"""The outputs that only feed a model's next step, such as a decoder's cache, and the inputs that they feed."""
+"""Pairing the inputs that hold a model's state, such as a decoder's cache, with the outputs that feed them."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain, zip_longest
 
 from onnxq.errors import Error, nearest
@@ -13,24 +13,9 @@ from onnxq.graph.shapes import shape_text, shapes_conflict
 
 _MOVING = (*REARRANGING_OPS, "Slice", "Gather", "Split")
 _FIRST_STATE_OPERAND = 5
-_MOST_STEPS = 8
-_STATE_WORDS = re.compile(r"past|present|cache|state", re.IGNORECASE)
-_PRESENT = re.compile(r"presents?(?![a-z])")
 _DIRECTION_WORDS = re.compile(r"past|present|key_values|new|next|prev|(in|out)(put)?|n$|[\W_]", re.IGNORECASE)
-
-
-def state_outputs(model: Model) -> set[str]:
-    """The outputs that are state, by structure or as the twin of an input. None, if that would be all of them."""
-    # The first input is the data, whatever it is called.
-    inputs = {_role(x.name): x for x in model.graph.inputs[1:] if _STATE_WORDS.search(x.name)}
-
-    def is_state(output: Tensor) -> bool:
-        twin = inputs.get(_role(output.name))
-        is_twin = twin is not None and not shapes_conflict(twin.shape, output.shape)
-        return is_twin or bool(_PRESENT.match(output.name)) or _continues_input(output, model, _MOST_STEPS)
-
-    found = {output.name for output in model.graph.outputs if is_state(output)}
-    return found if len(found) < len(model.graph.outputs) else set()
+_STATE_WORDS = re.compile(r"past|prev|cache|state|hidden|memory|(?<![a-z])(h|c|hx|cx|kv|mems?)(?![a-z])", re.IGNORECASE)
+_GENERIC_WORDS = re.compile(r"input", re.IGNORECASE)
 
 
 def named_state(model: Model, patterns: Sequence[str]) -> dict[str, str]:
@@ -57,19 +42,39 @@ def named_state(model: Model, patterns: Sequence[str]) -> dict[str, str]:
 
 
 def likely_state(model: Model, inputs: Sequence[Tensor], taken: Collection[str]) -> dict[str, str]:
-    """Those of the inputs that only one output can feed: by name, else by structure, else by shape."""
-    outputs, pairs = [x for x in model.graph.outputs if x.name not in taken], dict[str, str]()
-    tests: tuple[Callable[[Tensor, Tensor], bool], ...] = (
-        lambda given, output: _role(given.name) == _role(output.name),
-        lambda given, output: _source_of(output) is given,
-        lambda given, output: given.shape is not None and list(given.shape) == list(_shape(output) or ()),
-    )
-    for test in tests if len(model.graph.outputs) > 1 else ():
+    """Those of the inputs that only one output can feed: by name, else by structure, else by shape.
+
+    Names or structure must show that an input is state. One that merely fits an output was left out by mistake.
+    """
+    if len(model.graph.outputs) < 2:
+        return {}
+    outputs = [tensor for tensor in model.graph.outputs if tensor.name not in taken]
+    pairs: dict[str, str] = {}
+    for test in (_are_named_alike, _is_continued_by, _is_state_of_that_shape):
         free = [x for x in outputs if x.name not in pairs.values()]
         found = [(x, y) for x in inputs if x.name not in pairs for y in free if _fits(x, y) and test(x, y)]
         counts = Counter(chain(*found))
         pairs |= {given.name: output.name for given, output in found if counts[given] == counts[output] == 1}
     return pairs
+
+
+def _are_named_alike(given: Tensor, output: Tensor) -> bool:
+    """As `mean` and `new_mean` are. Exporters call any tensors `input_2` and `output_2`."""
+    role = _role(given.name)
+    is_specific = any(map(str.isalpha, role)) and not _GENERIC_WORDS.search(given.name)
+    return role == _role(output.name) and (is_specific or _is_called_state(given))
+
+
+def _is_continued_by(given: Tensor, output: Tensor) -> bool:
+    return _source_of(output) is given
+
+
+def _is_state_of_that_shape(given: Tensor, output: Tensor) -> bool:
+    return _is_called_state(given) and given.shape is not None and list(given.shape) == list(_shape(output) or ())
+
+
+def _is_called_state(tensor: Tensor) -> bool:
+    return _STATE_WORDS.search(tensor.name) is not None
 
 
 def _fits(given: Tensor, output: Tensor) -> bool:
@@ -93,24 +98,6 @@ def _source_of(output: Tensor) -> Tensor | None:
 def _role(name: str) -> str:
     """What is left of a name without the words that tell an input from its output: `past.0.key` gives `0key`."""
     return _DIRECTION_WORDS.sub("", name).lower()
-
-
-def _continues_input(tensor: Tensor, model: Model, steps: int) -> bool:
-    """Whether it is an input that has grown along a dynamic axis, or the last state of a layer that an input starts."""
-    node = tensor.producer
-    if node is None or not steps:
-        return False
-    if node.kind in RECURRENT_OPS:
-        start = node.input(_FIRST_STATE_OPERAND)
-        return tensor is not node.outputs[0] and start is not None and _unmoved(start) in model.graph.inputs
-    if node.kind == "Concat":
-        first = _unmoved(node.inputs[0])
-        if first in model.graph.inputs:
-            return (
-                len(model.graph.inputs) > 1 and not first.is_static and node.inputs[0].dim(node.attrs["axis"]) is None
-            )
-        return all(_continues_input(part, model, steps - 1) for part in node.inputs)
-    return node.kind in _MOVING and _continues_input(node.inputs[0], model, steps - 1)
 
 
 def _unmoved(tensor: Tensor) -> Tensor:
