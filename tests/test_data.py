@@ -13,10 +13,19 @@ from onnx import numpy_helper
 from PIL import Image
 
 import onnxq
+from onnxq.graph.load import load
+from onnxq.runtime.opening import open_samples
+from onnxq.runtime.session import Runtime
 from tests.helpers import PLAIN, cli, error_db, inner_values, quantize, scales
 from tests.nets import F32, Net, cnn, mlp, normal, sentences, transformer
 
 DATA = normal(24, 32)
+
+
+def polygraphy_feed(row):
+    file = io.BytesIO()
+    np.save(file, row[None])
+    return {"x": {"array": base64.b64encode(file.getvalue()).decode(), "polygraphy_class": "ndarray"}}
 
 
 def write_source(kind, folder):
@@ -36,19 +45,15 @@ def write_source(kind, folder):
         path.write_text(f"import numpy\ndef load_data():\n  for x in numpy.load({str(folder / 'beside.npy')!r}):\n"
                         "    yield {'x': x[None]}")  # fmt: skip
     elif kind == "d.json":
-        files = [io.BytesIO() for _ in DATA]
-        for file, row in zip(files, DATA, strict=True):
-            np.save(file, row[None])
-        entries = [
-            {"array": base64.b64encode(file.getvalue()).decode(), "polygraphy_class": "ndarray"} for file in files
-        ]
-        path.write_text(json.dumps([{"x": entry} for entry in entries]))
+        path.write_text(json.dumps([polygraphy_feed(row) for row in DATA]))
     elif kind == "chunks":
         for index, chunk in enumerate(np.split(DATA, [1, 10])):
             np.savez(path / f"{index}.npz", x=chunk)
     for index, row in enumerate(DATA):
         if kind == "rows":
             np.save(path / f"{index}.npy", row)
+        elif kind == "polygraphy":
+            (path / f"{index:010}.json").write_text(json.dumps(polygraphy_feed(row), indent=4))
         elif kind == "sets":
             (path / f"test_data_set_{index}").mkdir()
             for name, values in (("input_0.pb", row[None]), ("output_0.pb", 99 * row[None])):
@@ -74,7 +79,7 @@ OBJECTS = {
 
 
 @pytest.mark.parametrize(
-    "kind", [*OBJECTS, "d.npy", "fortran.npy", "d.npz", "d.py", "d.json", "chunks", "rows", "sets"]
+    "kind", [*OBJECTS, "d.npy", "fortran.npy", "d.npz", "d.py", "d.json", "chunks", "rows", "sets", "polygraphy"]
 )
 def test_every_source_gives_the_same_samples(kind, tmp_path):
     def source(name):
@@ -179,6 +184,33 @@ def test_bad_data_is_refused(folder, arrays, message):
     assert message in said
     assert said.count("\n") == 1
     assert sorted(path.name for path in folder.iterdir()) == ["d.npy", "d.npz", "m.onnx"]
+
+
+def test_links_are_followed_once_and_all_else_is_counted(tmp_path):
+    root, elsewhere = tmp_path / "photos", tmp_path / "elsewhere"
+    for place, greys in ((root / "a", (1, 2)), (elsewhere, (3, 4, 5))):
+        place.mkdir(parents=True)
+        for grey in greys:
+            Image.new("L", (2, 2), grey).save(place / f"{grey}.png")
+    for name in ("1.HEIC", "2.heic", "a/3.heic", "notes", ".DS_Store"):
+        (root / name).write_text("junk")
+    links = {"a/more": elsewhere, "a/more_again": elsewhere, "a/loop": root, "up": tmp_path, "gone": tmp_path / "no"}
+    for name, target in links.items():
+        (root / name).symlink_to(target)
+    np.testing.assert_allclose(fed_images(root, [1, 1, 2, 2])[:, 0, 0, 0] * 255, [1, 2, 3, 4, 5], rtol=1e-6)
+    (note,) = open_samples(root, load(cnn()), Runtime(), False).notes
+    assert note.startswith(f"Read 5 file(s) in {root}, and skipped 3 .heic, 3 repeated folder(s), ")
+    assert all(kind in note for kind in ("1 with no extension", "1 hidden", "1 broken link"))
+
+
+def test_a_folder_with_no_samples_says_what_it_has(folder):
+    Path("photos").mkdir()
+    Path("photos/1.heic").write_text("junk")
+    assert "no samples (it has 1 .heic)" in cli("quantize m.onnx --data photos", status=2)
+
+
+def test_one_batch_of_ones_is_named_as_such():
+    assert "'x' is always 1" in str(onnxq.compare(mlp(), mlp(), np.ones((1, 32), F32)))
 
 
 def test_a_missing_provider_is_an_error(folder):

@@ -1,16 +1,20 @@
 """Models with state: onnxq starts it empty, feeds it back, and judges with the quantized model's own."""
 
+import tracemalloc
+from collections import deque
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from scipy.signal import lfilter
 
 import onnxq
+from onnxq.data.samples import Selection
 from onnxq.graph.load import load
 from onnxq.runtime.opening import open_samples
 from onnxq.runtime.session import Runtime
-from tests.helpers import cli, quantize, session, sqnr
+from tests.helpers import PLAIN, cli, constants, named, quantize, scales, session, sqnr, with_constants
 from tests.nets import F32, Net, lines, normal, value, word_rows, write_tokenizer
 
 
@@ -116,7 +120,120 @@ LAYOUTS = {
 def test_each_layout_gives_the_same_sequences(layout, batch):
     steps = batches(stream(batch=batch), LAYOUTS[layout]())
     np.testing.assert_array_equal([step.feed["x"] for step in steps], CLIPS.reshape(64, 1, 32))
-    assert [index for index, step in enumerate(steps) if not step.feed["hidden"].any()] == [0, 32]
+    starts = [0] if layout in ("one stream", "steps, read once") else [0, 32]
+    assert [index for index, step in enumerate(steps) if not step.feed["hidden"].any()] == starts
+    assert [index for index, step in enumerate(steps) if not step.carried] == starts
+    assert [index for index, step in enumerate(steps) if step.samples] == [0, 32]
+
+
+def running_mean(width=32, names=("mean", "new_mean")):
+    net = Net()
+    kept = net.op("Mul", net.input([1, width], names[0]), net.const(0.99, "factor"))
+    mean = net.op("Add", kept, net.op("Mul", net.input([1, width]), 0.01), out=names[1])
+    net.inputs.reverse()
+    return net.model(net.dense(mean, width, 16, name="head", out="y"), mean)
+
+
+def means_of(recording, factor=0.99):
+    return lfilter([0.01], [1, -factor], recording, axis=0)
+
+
+def test_the_state_runs_through_one_long_recording():
+    model, recording = running_mean(), normal(2048, 32) + 3
+    result = quantize(model, recording, include=["head"], **PLAIN)
+    assert scales(result)["new_mean"] == pytest.approx(means_of(recording).max() / 127, rel=1e-4)
+    assert result.summary.calibration_samples == 64
+    leaky = with_constants(model, lambda name, values: 0.989 if name == "factor" else values)
+    weight = constants(model)[named(model, "head").input[1]]
+    largest = np.abs((means_of(recording) - means_of(recording, 0.989)) @ weight).max()
+    comparison = onnxq.compare(model, leaky, recording)
+    assert comparison.samples == 64
+    assert comparison.outputs[0].max_abs_error == pytest.approx(largest, rel=1e-3)
+
+
+def test_only_whole_sequences_are_selected():
+    samples = open_samples([*CLIPS[0], CLIPS[1], *CLIPS[1], *CLIPS[0]], load(stream()), Runtime(), True)
+    assert (samples.run_count(), samples.profile.used, samples.batch_count()) == (3, 4, 128)
+    steps = list(samples.selected(Selection([0, 2])))
+    assert [index for index, step in enumerate(steps) if not step.carried] == [0, 32]
+    assert [step.first for step in steps if step.samples] == [0, 2, 3]
+    assert len(batches(stream(), onnxq.Data(CLIPS.reshape(64, 32), max_samples=1))) == 32
+
+
+@pytest.mark.parametrize("kind", ["steps.npy", "clip.npy", "steps.npz", "read once"])
+def test_memory_is_flat_in_the_steps(tmp_path, kind):
+    recording, path = normal(512, 4096), tmp_path / kind
+    if kind.endswith(".npy"):
+        np.save(path, recording[None] if kind == "clip.npy" else recording)
+    elif kind.endswith(".npz"):
+        np.savez(path, x=recording)
+    source = (step.copy() for step in recording) if kind == "read once" else path
+    model = load(running_mean(4096))
+    tracemalloc.start()
+    (last,) = deque(open_samples(source, model, Runtime(), True), maxlen=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < recording.nbytes / 4
+    np.testing.assert_allclose(last.feed["mean"][0], means_of(recording)[-2], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "names", [("mean", "new_mean"), ("avg_in", "avg_out"), ("input_state", "output_state"), ("h", "hn"), ("cache", "z")]
+)
+def test_names_that_show_state(names):
+    assert batches(running_mean(names=names), {"x": CLIPS})[1].carried == dict([names])
+
+
+@pytest.mark.parametrize(
+    "names", [("input_2", "output_2"), ("input_layer_1", "dense_3"), ("in1", "out1"), ("input_b", "output_b")]
+)
+def test_an_input_that_merely_fits_an_output_is_missing(names):
+    model = running_mean(names=names)
+    with pytest.raises(onnxq.Error, match=f"input '{names[0]}' is missing.*--state"):
+        onnxq.quantize(model, {"x": CLIPS[0]})
+    assert batches(model, onnxq.Data({"x": CLIPS}, state="=".join(names)))[1].carried == dict([names])
+
+
+def translator(mask, width):
+    net = Net()
+    x = net.op("Gather", net.weight(62, 32), net.input(["N", width], "ids", np.int64))
+    source = net.input(["N", "S", 32], "encoder_keys")
+    real = net.op("Unsqueeze", net.op("Cast", net.input(["N", "S"], mask, np.int64), to=1), [2])
+    keys = net.op("Concat", net.input(["N", "old", 32], "past"), net.dense(x), axis=1, out="present")
+    means = [net.op("ReduceMean", one, axes=[1]) for one in (keys, net.op("Mul", source, real))]
+    return net.model(net.dense(net.op("Sum", x, *means), 32, 62, out="logits"), keys)
+
+
+@pytest.mark.parametrize(("width", "steps"), [("new", 5), (1, 10)])
+@pytest.mark.parametrize(("mask", "length"), [("encoder_attention_mask", 7), ("mask", 10)])
+def test_each_row_of_ids_is_a_sequence_with_its_own_context(tmp_path, mask, length, width, steps):
+    ids = np.random.default_rng(0).integers(62, size=(32, 10))
+    context = {"encoder_keys": normal(32, length, 32), mask: (normal(32, length) > 0).astype(np.int64)}
+    np.savez(tmp_path / "d.npz", ids=ids, **context)
+    fed = batches(translator(mask, width), tmp_path / "d.npz")
+    assert [step.samples for step in fed] == ([1] + [0] * (steps - 1)) * 32
+    for row in range(32):
+        own = [step.feed for step in fed[row * steps : (row + 1) * steps]]
+        assert np.concatenate([feed["ids"][0] for feed in own]).tolist() == ids[row].tolist()
+        assert (own[0]["past"].shape[1], own[-1]["past"].shape[1]) == (0, 9)
+        for name, values in context.items():
+            np.testing.assert_array_equal([feed[name] for feed in own], [values[row : row + 1]] * steps)
+
+
+def test_context_needs_a_row_for_each_row_of_ids():
+    data = {"ids": np.ones((8, 10), int), "encoder_keys": normal(5, 7, 32), "mask": np.ones((8, 7), int)}
+    with pytest.raises(onnxq.Error, match="got 5 rows, expected one for each of the 8 rows of ids"):
+        batches(translator("mask", "new"), data)
+
+
+def test_ids_beside_the_features_of_each_step_are_one_stream():
+    net = Net()
+    x = net.op(
+        "Add", net.input(["N", 1, 32]), net.op("Gather", net.weight(62, 32), net.input(["N", 1], "id", np.int64))
+    )
+    state = net.op("Add", x, net.input(["N", 1, 32], "state"), out="new_state")
+    steps = batches(net.model(net.dense(state), state), {"x": normal(8, 1, 32), "id": np.ones((8, 1), int)})
+    assert [bool(step.carried) for step in steps] == [False] + [True] * 7
 
 
 def two_states():

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from onnxq.data.file_kinds import holds_text
 from onnxq.data.options import PREPROCESSING, Data
 from onnxq.errors import Error
 from onnxq.evaluation.task_names import TASK_NAMES
@@ -54,7 +55,7 @@ def _group(*options: Decorator) -> Decorator:
 
 
 data_options = _group(
-    click.option("--data", metavar="PATH", help=".npy, .npz, .txt, Polygraphy .json, script.py[:function], folder."),
+    click.option("--data", metavar="PATH", help=".npy, .npz, .txt, .csv, .tsv, .json(l), .py[:function], or a folder."),
     click.option("--max-samples", type=int, metavar="N", help="Use only the first N samples."),
     click.option("--batch-size", type=int, metavar="N", help="Samples in one run, where the batch is dynamic. [1]"),
     click.option("--preprocess", type=click.Choice(PREPROCESSING), help="How images are fitted and normalized."),
@@ -62,7 +63,8 @@ data_options = _group(
     click.option("--mean", type=Numbers(float, "M|R,G,B"), help="Taken from images, in units of 0 to 1."),
     click.option("--std", type=Numbers(float, "S|R,G,B"), help="Images are then divided by it."),
     click.option("--bgr", is_flag=True, help="Give images to the model as BGR."),
-    click.option("--tokenizer", type=FILE, help="A tokenizer.json, for a file with one text a line."),
+    click.option("--tokenizer", type=FILE, help="A tokenizer.json, for a file of texts."),
+    click.option("--column", metavar="NAME", multiple=True, help="The column of texts. Twice, it gives pairs."),
     click.option("--max-tokens", type=int, metavar="N", help="Longer texts are cut. [the model's limit, or 512]"),
     click.option("--state", metavar="INPUT=OUTPUT", multiple=True, help="That output feeds the next step. Repeatable."),
     click.option("--provider", metavar="NAME", help="The onnxruntime provider that runs the model. [CPU]"),
@@ -121,7 +123,7 @@ json_option = click.option("--json", "json_path", type=OUTPUT, help="Also write 
 html_option = click.option("--html", "html_path", type=OUTPUT, help="Also write a report, as one offline file.")
 stats_option = click.option("--stats", type=FILE, help="Statistics from `onnxq calibrate`, instead of calibrating.")
 RUNNING = ("provider", "op_library", "scheduler")
-_TEXT_OPTIONS = ("tokenizer", "max_tokens")
+_TEXT_OPTIONS = ("tokenizer", "column", "max_tokens")
 GATES = ("min_score", "min_metric", "min_sqnr", "min_agreement", "max_drop")
 
 
@@ -138,13 +140,16 @@ def data_of(options: Options, key: str = "data") -> Data | None:
         reading["max_samples"] = None
         if not Path(source).is_dir():
             reading = picked(reading, "batch_size", "state", *_TEXT_OPTIONS)
-    if not _is_text(source) and any(_is_text(options.get(other)) for other in ("data", "eval_data")):
-        reading |= dict.fromkeys(_TEXT_OPTIONS)
+    both = [Path(options[name]) for name in ("data", "eval_data") if options.get(name) is not None]
+    if not holds_text(Path(source)) and any(map(holds_text, both)):
+        reading = {name: value for name, value in reading.items() if name not in _TEXT_OPTIONS}
+    elif not _has_columns(Path(source)) and any(map(_has_columns, both)):
+        del reading["column"]
     return Data(source, **reading)
 
 
-def _is_text(source: str | None) -> bool:
-    return source is not None and source.lower().endswith(".txt")
+def _has_columns(path: Path) -> bool:
+    return holds_text(path) and path.suffix.lower() != ".txt"
 
 
 def required_data(options: Options, key: str = "data") -> Data:
@@ -182,8 +187,11 @@ def _files_read(options: Options, models: Iterable[Path]) -> list[Path]:
     named = [options.get(key) for key in ("labels", "stats", "scales", "recipe")]
     files = [path for path in (*named, *options.get("op_library", ())) if path is not None]
     files += [script_of(options["metric"])[0]] if options.get("metric") else []
-    sources = filter(None, (data_of(options, key) for key in ("data", "eval_data")))
-    files += [path for data in sources for path in open_source(data, [], files).files]
+    for data in filter(None, (data_of(options, key) for key in ("data", "eval_data"))):
+        if data.tokenizer is None:
+            files += open_source(data, [], files).files
+        else:
+            files += [Path(data.source), Path(data.tokenizer)]
     return files + [path for model in models for path in model_files(model)]
 
 

@@ -21,12 +21,14 @@ class Batch:
 
     joined_from: Sequence["Batch"] = ()
     carried: Mapping[str, str] = field(default_factory=dict)
-    """For a later step of a sequence: each input that holds FP32's state, with the output that it came from."""
+    """For a later step of a sequence: each input whose state is from the batch just before, with its output."""
+    continues_sample: bool = False
+    """Whether it counts as one sample with the batch before it."""
 
     @property
     def samples(self) -> int:
-        """A sequence is one sample, which its first step stands for."""
-        return 0 if self.carried else self.count
+        """How many samples start in it. The first step of a sample stands for them all."""
+        return 0 if self.continues_sample else self.count
 
     def after(self, outputs: Mapping[str, Any]) -> "Batch":
         """With the state that another model's step before it gave."""

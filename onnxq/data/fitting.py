@@ -94,7 +94,7 @@ def by_name(raw: RawFeed, inputs: Sequence[Tensor]) -> Mapping[str, Any]:
 
 def _column(tensor: Tensor, given: Any, origin: str) -> InputValues:
     where = f"{origin}: input {tensor.name!r}"
-    values = given if isinstance(given, StoredArray) else as_array(given, where)
+    values = stored_or_array(given, where)
     assert tensor.dtype is not None
     if isinstance(values, StoredArray) and values.dtype.hasobject:
         values.whole()  # refuses the pickle
@@ -114,6 +114,11 @@ def _column(tensor: Tensor, given: Any, origin: str) -> InputValues:
     if wanted and not shapes_conflict(shape, wanted[1:]):
         return InputValues(tensor, values, origin, -1)
     raise Error(f"{where}: got shape {shape_text(shape)}, expected {shape_text(wanted)}. {_shape_fix(shape, tensor)}")
+
+
+def stored_or_array(value: Any, where: str) -> Array | StoredArray:
+    """Whatever the user gave for one input, left in its file if it is in one."""
+    return value if isinstance(value, StoredArray) else as_array(value, where)
 
 
 def as_array(value: Any, where: str) -> Array:

@@ -38,6 +38,14 @@ class StoredArray:
         row = math.prod(self.shape[1:])
         return self._read(first * row, (end - first) * row).reshape(end - first, *self.shape[1:])
 
+    def block(self, place: tuple[int, ...]) -> Array:
+        """The values at an index into the leading axes."""
+        if self._column_major or not place:
+            return block_at(self.whole(), place)
+        shape = self.shape[len(place) :]
+        index = int(np.ravel_multi_index(place, self.shape[: len(place)]))
+        return self._read(index * math.prod(shape), math.prod(shape)).reshape(shape)
+
     def whole(self) -> Array:
         if self._whole is None:
             order = "F" if self._column_major else "C"
@@ -53,6 +61,11 @@ class StoredArray:
         with _reading(self._origin):
             self._file.seek(self._start + first * self.dtype.itemsize)
             return np.frombuffer(self._file.read(count * self.dtype.itemsize), self.dtype, count)
+
+
+def block_at(values: Array | StoredArray, place: tuple[int, ...]) -> Array:
+    """The values at an index into the leading axes. Of a stored array, only those are read."""
+    return values.block(place) if isinstance(values, StoredArray) else np.asarray(values[place])
 
 
 def read_numpy_file(path: Path, is_stack: bool) -> Iterator[RawFeed]:

@@ -26,7 +26,9 @@ class Data:
     std: float | Sequence[float] | None = None
     bgr: bool = False
     tokenizer: str | os.PathLike[str] | None = None
-    """A tokenizer.json. The source is then a file with one text a line, or a list of texts."""
+    """A tokenizer.json. The source is then a file of texts, a list of texts, pairs or rows, or a dict of columns."""
+    column: str | Sequence[str] = ()
+    """The column that holds the texts, or two for pairs."""
     max_tokens: int | None = None
     state: str | Sequence[str] | Mapping[str, str] = ()
     """Each as "INPUT=OUTPUT", with globs: that output is the next step's input."""
@@ -50,8 +52,12 @@ class Data:
             raise Error(f"std: got {self.std!r}, expected numbers that are not zero")
         if not isinstance(self.tokenizer, str | os.PathLike | None):
             raise Error(f"tokenizer: got {type(self.tokenizer).__name__}, expected the path of a tokenizer.json")
-        if self.max_tokens is not None and self.tokenizer is None:
-            raise Error("--max-tokens is about text, and got no --tokenizer. Drop it, or give the texts and that")
+        columns = as_tuple(self.column)
+        if len(columns) > 2 or not all(isinstance(name, str) for name in columns):
+            raise Error(f"column: got {self.column!r}, expected the name of one column, or of two for pairs")
+        for flag, value in (("--max-tokens", self.max_tokens), ("--column", columns)):
+            if value and self.tokenizer is None:
+                raise Error(f"{flag} is about text, and got no --tokenizer. Drop it, or give the texts and that")
         if isinstance(self.state, Mapping):
             object.__setattr__(self, "state", tuple(f"{name}={output}" for name, output in self.state.items()))
         if not all(isinstance(pair, str) and all(pair.partition("=")) for pair in as_tuple(self.state)):

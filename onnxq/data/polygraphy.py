@@ -1,4 +1,4 @@
-"""What Polygraphy's `--save-inputs` writes: a JSON list of feeds, each array a base64 `.npy`."""
+"""What Polygraphy's `--save-inputs` writes: a JSON list of feeds, or a folder with one in each file."""
 
 import base64
 import io
@@ -19,14 +19,17 @@ def read_polygraphy(path: Path) -> Iterator[RawFeed]:
     """A raw feed for each entry of the file, read one at a time."""
     try:
         with path.open("rb") as file:
-            for index, feed in enumerate(ijson.items(file, "item", buf_size=_CHUNK_BYTES)):
-                origin = f"{path}, feed {index}"
+            is_list = file.peek().lstrip().startswith(b"[")
+            for index, feed in enumerate(ijson.items(file, "item" if is_list else "", buf_size=_CHUNK_BYTES)):
+                origin = f"{path}, feed {index}" if is_list else str(path)
                 yield RawFeed({name: _array(entry, origin) for name, entry in feed.items()}, origin)
     except (OSError, ijson.JSONError, ValueError, KeyError, TypeError, AttributeError) as cause:
         raise Error(
             f"{path}: got another kind of file ({one_line(cause)}), expected what `polygraphy run --save-inputs` writes"
+            ". For texts, give a --tokenizer"
         ) from cause
 
 
 def _array(entry: dict[str, Any], origin: str) -> StoredArray:
+    """Each array is a `.npy` in base64."""
     return StoredArray(io.BytesIO(base64.b64decode(entry["array"])), origin)

@@ -67,6 +67,10 @@ class Samples:
         self._cache = DiskCache(self._read(Selection())) if repeated and not self._source.repeats else None
         self.can_repeat = repeated or self._source.repeats
         self.files, self.holds_images = self._source.files, self._source.holds_images
+        self.notes = source.notes
+        """What was chosen or skipped in reading them."""
+        self.cut_texts = source.cut_texts
+        self.unknown_tokens = source.unknown_tokens
         self.profile = DataProfile()
         self._peeked: Iterator[Batch] | None = None
         self._run_count: int | None = None
@@ -95,13 +99,6 @@ class Samples:
     def batch_count(self) -> int:
         """How many batches the runs give."""
         return self.run_count()
-
-    @property
-    def cut_texts(self) -> int:
-        """How many texts were too long, once all have been read."""
-        if self._source.texts is not None and self.can_repeat:
-            self.run_count()
-        return 0 if self._source.texts is None else self._source.texts.cut
 
     def few(self) -> Iterable[Batch]:
         """A few samples from all over the data. A stream keeps them as it goes by, so there call it after the pass."""
@@ -137,9 +134,6 @@ class Samples:
         ignored = [path.absolute() for path in self._source.ignored]
         return partial(_reopened, data, inputs, self._layout.rows_are_samples is True, ignored)
 
-    def _note(self, batch: Batch) -> None:
-        self.profile.note(batch)
-
     def _read(self, selection: Selection) -> Iterator[Batch]:
         used = run = rows_read = 0
         waiting: list[Batch] = []
@@ -153,7 +147,7 @@ class Samples:
                     raise Error(f"{waiting[-1].label}: got samples that differ in shape, expected {rows_read} alike")
                 if waiting:
                     batch = joined(waiting)
-                    self._note(batch)
+                    self.profile.note(batch)
                     self._keep(batch, run)
                     yield batch
                 used, run, rows_read, waiting = used + rows_read * count, run + 1, 0, []

@@ -1,10 +1,11 @@
-"""Texts as samples: a file with one a line, or a list, through the `tokenizers` library."""
+"""Texts as samples: encoded as their tokenizer does it, within the length that the model takes."""
 
-import importlib.util
-import json
+import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,104 +13,46 @@ from typing import Any
 import numpy as np
 
 from onnxq.data.batch import RawFeed
-from onnxq.data.options import Data
+from onnxq.data.disk_cache import DiskCache
+from onnxq.data.options import Data, as_tuple
+from onnxq.data.sources import Source
+from onnxq.data.text_files import read_records
+from onnxq.data.text_records import Text, TextColumns, records_of
 from onnxq.data.token_inputs import TokenInputs, table_rows
-from onnxq.errors import Error, one_line, quoted
-from onnxq.files import read_text
-from onnxq.graph.ir import Model, Tensor
+from onnxq.data.tokenizer import Encoder, TokenizerFile
+from onnxq.errors import Error
+from onnxq.graph.ir import Model
 
+RunTest = Callable[[Sequence[RawFeed]], bool]
+"""Whether the model runs on these feeds."""
 _DEFAULT_TOKENS = 512
-_LONGEST_LINE, _LARGEST_TOKENIZER = 1 << 24, 1 << 30
 
 
-class Texts:
-    """The user's texts as feeds, one at a time."""
-
-    def __init__(self, data: Data, inputs: Sequence[Tensor]) -> None:
-        self._data, self._inputs = data, inputs
-        self.cut = 0
-        """How many of those read so far were too long."""
-
-    def feeds(self) -> Iterator[RawFeed]:
-        """Each text's ids, mask, types and positions. Only a fixed length or a batch is padded."""
-        tokens, texts, cut = self._tokens, _texts(self._data.source), 0
-        vocabulary, encoder, size = table_rows(tokens.ids), self._encoder, self._data.batch_size or 1
-        while group := [(origin, *encoder.encode(text)) for origin, text in islice(texts, size)]:
-            longest = max(len(encoded.ids) for _, encoded, _ in group) if tokens.named("mask") else 0
-            for origin, encoded, is_cut in (entry for entry in group if entry[1].ids):
-                if vocabulary is not None and max(encoded.ids) >= vocabulary:
-                    raise Error(
-                        f"{origin}: got the token id {max(encoded.ids)}, expected one under {vocabulary}, the size of "
-                        f"the model's vocabulary. Give the model's own tokenizer, not {self._data.tokenizer}"
-                    )
-                cut += is_cut
-                self.cut, spare = max(self.cut, cut), max((self._fixed_length or longest) - len(encoded.ids), 0)
-                ids, types, mask = (
-                    np.array(row + [filler] * spare)
-                    for row, filler in (
-                        (encoded.ids, encoder.padding),
-                        (encoded.type_ids, 0),
-                        (encoded.attention_mask, 0),
-                    )
-                )
-                yield RawFeed(tokens.feed(ids, 0, types, mask), origin)
-
-    @cached_property
-    def _tokens(self) -> TokenInputs:
-        if (tokens := TokenInputs.among(self._inputs)) is None:
-            raise Error(
-                f"got texts, and the model's inputs are {quoted(x.name for x in self._inputs)}, expected one of "
-                "integers as [batch, tokens]. Give arrays instead"
-            )
-        return tokens
-
-    @property
-    def _fixed_length(self) -> int | None:
-        """A length of 1 is that of a step, and says nothing of the text's."""
-        return None if (length := self._tokens.ids.dim(1)) == 1 else length
-
-    @cached_property
-    def _encoder(self) -> "_Encoder":
-        positions = [table_rows(x) for x, role in self._tokens.roles.items() if role == "positions"]
-        room = min(filter(None, [self._fixed_length, *positions]), default=None)
-        return _Encoder(Path(self._data.tokenizer or ""), self._data.max_tokens or self._fixed_length, room)
-
-
-class _Encoder:
-    """A tokenizer that never pads, and cuts at `most` tokens: by default its own limit, within the model's `room`."""
-
-    def __init__(self, path: Path, most: int | None, room: int | None) -> None:
-        if importlib.util.find_spec("tokenizers") is None:
-            raise Error(
-                "text needs the tokenizers library, which is not installed. Install onnxq with its extra `text`"
-            )
-        content = read_text(path, "a tokenizer.json", _LARGEST_TOKENIZER)
-        try:
-            settings = json.loads(content)
-            self._whole = _tokenizer(settings | {"padding": None, "truncation": None})
-        except Exception as cause:  # the library raises no narrower class
-            raise Error(f"{path}: got another kind of file ({one_line(cause)}), expected a tokenizer.json") from None
-        usual = (settings.get("truncation") or {}).get("max_length") or _DEFAULT_TOKENS
-        self._most, special = most or min(usual, room or usual), len(self._whole.encode("").ids)
-        if not special < self._most <= (room or self._most):
-            upper = f"to {room}" if room else "up"
-            raise Error(f"max_tokens: got {self._most}, expected from {special + 1} {upper} for this model")
-        cutting = {"max_length": self._most, "direction": "Right", "strategy": "LongestFirst", "stride": 0}
-        self._cutting = _tokenizer(settings | {"padding": None, "truncation": cutting})
-        self.padding: int = (settings.get("padding") or {}).get("pad_id", 0)
-
-    def encode(self, text: str) -> tuple[Any, bool]:
-        """A text's tokens, and whether it was cut. A cut text keeps its special tokens."""
-        whole = self._whole.encode(text)
-        return (self._cutting.encode(text), True) if len(whole.ids) > self._most else (whole, False)
-
-
-def _tokenizer(settings: dict[str, Any]) -> Any:
-    from tokenizers import Tokenizer
-
-    # Release 1 encodes only once compiled. Python 3.10 and transformers still need the releases before it.
-    tokenizer = Tokenizer.from_str(json.dumps(settings))
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+def open_texts(data: Data, tokens: TokenInputs, runs: RunTest, is_stepped: bool) -> Source:
+    """The user's texts as a source. They are all read and checked now, and kept in a temporary file."""
+    tokenizer = TokenizerFile(Path(data.tokenizer or ""))
+    tokens = tokens.with_padding(tokenizer.pad_id)
+    files = [Path(one) for one in (data.source, data.tokenizer) if isinstance(one, str | os.PathLike)]
+    named = as_tuple(data.column)
+    records = read_records(files[0], named) if len(files) == 2 else records_of(data.source, "the data")
+    columns = TextColumns(records, named, takes_pairs=tokens.named("types") is not None)
+    survey = _Survey(tokenizer, table_rows(tokens.ids))
+    texts = DiskCache(islice(survey.checked(columns), data.max_samples)).filled()
+    if not survey.lengths:
+        raise Error(f"{records.origin}: got 0 samples, expected at least one text")
+    rows = tokens.ids.dim(0) or data.batch_size or 1
+    limit, encoder = _fitted_encoder(data, tokenizer, tokens, survey, runs, is_stepped)
+    notes = columns.notes()
+    if survey.tokenless:
+        notes.append(f"Skipped {survey.tokenless} text(s) that gave no tokens")
+    return Source(
+        partial(_feeds, texts, encoder, tokens, rows),
+        repeats=True,
+        files=files,
+        notes=notes,
+        cut_texts=sum(count for length, count in survey.lengths.items() if length > limit),
+        unknown_tokens=survey.unknown / max(survey.total, 1),
+    )
 
 
 def text_mask(model: Model, *sources: Any) -> str | None:
@@ -119,28 +62,100 @@ def text_mask(model: Model, *sources: Any) -> str | None:
     return tokens.named("mask") if tokens is not None else None
 
 
-def _texts(source: Any) -> Iterator[tuple[str, str]]:
-    """Each text that is not blank, after what messages call it."""
-    is_file = isinstance(source, str | os.PathLike)
-    if not is_file and not isinstance(source, Iterable):
-        raise Error(f"data: got {type(source).__name__} and a tokenizer, expected a text file or a list of texts")
-    for index, text in enumerate(_lines(Path(source)) if is_file else source):
-        origin = f"{source}, line {index + 1}" if is_file else f"the data, item {index}"
-        if not isinstance(text, str):
-            raise Error(f"{origin}: got {type(text).__name__} and a tokenizer, expected a text")
-        if text.strip():
-            yield origin, text.strip()
+class _Survey:
+    """What the texts are like before they are cut or padded."""
+
+    def __init__(self, tokenizer: TokenizerFile, vocabulary: int | None) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._frames = [one.ids for one in tokenizer.whole.encode(["", ("", "")], str(tokenizer.path))]
+        """The special tokens round one text, and round a pair."""
+        self.lengths: Counter[int] = Counter()
+        self.longest: list[int] = []
+        self.special = 0
+        """The most special tokens that a text got."""
+        self.total = 0
+        self.unknown = 0
+        self.tokenless = 0
+
+    def checked(self, texts: Iterable[tuple[str, Text]]) -> Iterator[tuple[str, Text]]:
+        """The texts that give tokens, each counted as it goes by."""
+        for origin, text in texts:
+            ids = self._tokenizer.whole.encode([text], origin)[0].ids
+            if not ids:
+                self.tokenless += 1
+                continue
+            if self._vocabulary is not None and max(ids) >= self._vocabulary:
+                raise Error(
+                    f"{origin}: got the token id {max(ids)}, expected one under {self._vocabulary}, the size of "
+                    f"the model's vocabulary. Give the model's own tokenizer, not {self._tokenizer.path}"
+                )
+            frame = self._frames[isinstance(text, tuple)]
+            self.lengths[len(ids)] += 1
+            self.longest = max(self.longest, ids, key=len)
+            self.special = max(self.special, len(frame))
+            self.total += len(ids) - len(frame)
+            self.unknown += ids.count(self._tokenizer.unknown_id) - frame.count(self._tokenizer.unknown_id)
+            yield origin, text
 
 
-def _lines(path: Path) -> Iterator[str]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            while line := file.readline(_LONGEST_LINE + 1):
-                if len(line) > _LONGEST_LINE or "\0" in line:
-                    found = "binary data" if "\0" in line else f"a line of over {_LONGEST_LINE} characters"
-                    raise Error(f"{path}: got {found}, expected one text a line, as UTF-8")
-                yield line
-    except OSError as cause:
-        raise Error(f"{path}: {cause.strerror}; expected a file with one text a line") from cause
-    except UnicodeError as cause:
-        raise Error(f"{path}: got bytes that are not UTF-8, expected one text a line. Save it as UTF-8") from cause
+def _fitted_encoder(
+    data: Data, tokenizer: TokenizerFile, tokens: TokenInputs, survey: _Survey, runs: RunTest, is_stepped: bool
+) -> tuple[int, Encoder]:
+    """The length at which texts are cut, and the tokenizer with only those settings changed that the model forces."""
+    width = tokens.width
+    keeps_padding = tokenizer.pads and not width and not is_stepped
+    length = tokenizer.fixed_length if keeps_padding else width
+    multiple = tokenizer.multiple if keeps_padding else 1
+    if keeps_padding and length and data.max_tokens:
+        length = min(length, data.max_tokens)
+    limit = data.max_tokens or tokenizer.limit or width or max(_DEFAULT_TOKENS, length or 0)
+
+    room = min(filter(None, (width, tokens.position_count)), default=None)
+    if not width:
+        longest = max(min(len(survey.longest), limit), length or 0)
+        lengths = range(multiple, math.ceil(longest / multiple) * multiple + 1, multiple)
+        room = _measured_room(lengths, partial(_takes, runs, tokens, survey.longest)) or room
+    if room:
+        room = room - room % multiple or room
+        limit = data.max_tokens or min(limit, room)
+        length = length and min(length, room)
+    if not survey.special < limit <= (room or limit):
+        upper = f"to {room}" if room else "up"
+        raise Error(f"max_tokens: got {limit}, expected from {survey.special + 1} {upper} for this model")
+
+    has_mask = tokens.named("mask") is not None
+    must_pad = bool(width) or (tokens.ids.dim(0) or 1) > 1
+    if must_pad and not has_mask and tokenizer.pad_id is None and set(survey.lengths) != {width}:
+        raise Error(
+            f"{tokenizer.path}: got no pad token, expected one, as the model has a fixed shape and no mask. "
+            "Call enable_padding on the tokenizer, and save it again"
+        )
+    # Without a mask, padding that the tokenizer does not ask for would change the outputs.
+    return limit, tokenizer.encoder(limit, keeps_padding or must_pad or has_mask, length, multiple)
+
+
+def _measured_room(lengths: range, takes: Callable[[int], bool]) -> int | None:
+    """The longest that the model takes, if that is not the last.
+
+    A graph may slice a table of positions, index it from an offset, or hold a mask of fixed size. A run shows them all.
+    """
+    if takes(lengths[-1]):
+        return None
+    fitting = bisect_left(lengths[:-1], True, key=lambda length: not takes(length))
+    return lengths[fitting - 1] if fitting else None
+
+
+def _takes(runs: RunTest, tokens: TokenInputs, example: Sequence[int], length: int) -> bool:
+    feed = RawFeed(tokens.feed(np.resize(example, length)), f"a text of {length} tokens")
+    return runs([feed] * (tokens.ids.dim(0) or 1))
+
+
+def _feeds(texts: Iterable[tuple[str, Text]], encoder: Encoder, tokens: TokenInputs, rows: int) -> Iterator[RawFeed]:
+    """A feed for each text. Those that will share a batch are encoded together."""
+    remaining = iter(texts)
+    while group := list(islice(remaining, rows)):
+        first = group[0][0] if len(group) == 1 else f"the batch from {group[0][0]}"
+        for (origin, _), one in zip(group, encoder.encode([text for _, text in group], first), strict=True):
+            feed = tokens.feed(np.array(one.ids), types=np.array(one.type_ids), mask=np.array(one.attention_mask))
+            yield RawFeed(feed, origin)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,6 +22,7 @@ class TokenInputs:
     ids: Tensor
     roles: dict[Tensor, str]
     """"mask", "types", "positions", or "has past" for the switch of a decoder with two branches."""
+    first_position: int = 0
 
     @staticmethod
     def among(inputs: Sequence[Tensor]) -> "TokenInputs | None":
@@ -43,6 +44,33 @@ class TokenInputs:
         """The name of the first input with this role."""
         return next((tensor.name for tensor, own in self.roles.items() if own == role), None)
 
+    def others(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Those of the inputs that are not made from the tokens."""
+        return [tensor for tensor in inputs if tensor is not self.ids and tensor not in self.roles]
+
+    @property
+    def width(self) -> int | None:
+        """The length that the model fixes for a text. A length of 1 is that of a step, and says nothing of it."""
+        length = self.ids.dim(1)
+        return None if length == 1 else length
+
+    @property
+    def position_count(self) -> int | None:
+        """How many tokens have a row in the table that an input of positions indexes."""
+        table = self._position_table()
+        return None if table is None else len(table) - self.first_position
+
+    def with_padding(self, pad_id: int | None) -> "TokenInputs":
+        """With positions that start after the pad token's id, where their table has the layout of RoBERTa's.
+
+        That shows in a row of zeros for padding, or in a power of two of rows after that row.
+        """
+        table = self._position_table()
+        if table is None or not pad_id or pad_id >= len(table) // 2:
+            return self
+        is_offset = not table[pad_id].any() or (len(table) - pad_id - 1).bit_count() == 1
+        return replace(self, first_position=pad_id + 1) if is_offset else self
+
     def feed(
         self, ids: Array, past: int = 0, types: Array | None = None, mask: Array | None = None
     ) -> dict[str, Array]:
@@ -50,18 +78,35 @@ class TokenInputs:
         rows = {
             "mask": np.ones(past + len(ids), np.int64) if mask is None else mask,
             "types": np.zeros_like(ids) if types is None else types,
-            "positions": np.arange(past, past + len(ids)),
+            "positions": self._positions(np.ones_like(ids) if mask is None else mask, past),
             "has past": np.array(past > 0),
         }
         values = {tensor: rows[role] for tensor, role in self.roles.items()} | {self.ids: ids}
         return {x.name: row[None] if (2 if x.rank is None else x.rank) > row.ndim else row for x, row in values.items()}
 
+    def _positions(self, mask: Array, past: int) -> Array:
+        """They count from the first real token, so that padding on the left does not move the text."""
+        positions = past + np.maximum(np.arange(len(mask)) - np.argmax(mask), 0)
+        if self.first_position:
+            return np.where(mask, positions + self.first_position, self.first_position - 1)
+        return positions
 
-def table_rows(tensor: Tensor, steps: int = _MOST_STEPS) -> int | None:
+    def _position_table(self) -> Array | None:
+        return next((_indexed_table(tensor) for tensor, role in self.roles.items() if role == "positions"), None)
+
+
+def table_rows(tensor: Tensor) -> int | None:
     """The rows of the constant table that a tensor indexes, if it does."""
-    for node in tensor.readers if steps else ():
+    table = _indexed_table(tensor)
+    return None if table is None else len(table)
+
+
+def _indexed_table(tensor: Tensor, steps: int = _MOST_STEPS) -> Array | None:
+    if not steps:
+        return None
+    for node in tensor.readers:
         if node.kind == "Gather" and (table := node.constant(0)) is not None and table.ndim == 2:
-            return len(table)
-        if node.kind in (*RESHAPES, "Cast") and (rows := table_rows(node.outputs[0], steps - 1)):
-            return rows
+            return table
+        if node.kind in (*RESHAPES, "Cast") and (table := _indexed_table(node.outputs[0], steps - 1)) is not None:
+            return table
     return None

@@ -11,15 +11,26 @@ from onnxq.runtime.session import Runtime, Session
 
 _LEAST_PIXEL_PEAK, _LARGEST_PIXEL = 32, 255
 _MOST_FIRST_LAYER_RMS = 25.0  # trained networks keep it near 1, and pixels 255 times too large put it near 100
+_MOST_UNKNOWN_TOKENS = 1 / 3  # SentencePiece gives a space before each, so wholly unknown texts have only half
 _AFFINE = ("BatchNormalization", "Add", "Mul", "Div", "Sub")
 
 
 def input_warnings(model: Model, samples: Samples, example: Batch, runtime: Runtime) -> list[str]:
     """What looks wrong with the samples that have been read."""
-    profile, data = samples.profile, samples.data
-    ranges, floats = profile.ranges, [x.name for x in model.graph.inputs if x.dtype is not None and x.dtype.kind == "f"]
+    profile = samples.profile
+    data = samples.data
+    ranges = {name: ends for name, ends in profile.ranges.items() if name not in samples.state}
+    floats = [x.name for x in model.graph.inputs if x.dtype is not None and x.dtype.kind == "f"]
+    if samples.unknown_tokens > _MOST_UNKNOWN_TOKENS:
+        return [
+            f"{samples.unknown_tokens:.0%} of the texts' tokens are unknown to the tokenizer. Give the model's own, "
+            "and texts in a language that it knows"
+        ]
     if ranges and all(ends == (0, 0) for ends in ranges.values()):
         return ["Every input is zero in every sample. Give real samples"]
+    if ranges and all(least == most for least, most in ranges.values()):
+        name, (value, _) = next(iter(ranges.items()))
+        return [f"Every input holds one value throughout: {name!r} is always {value:g}. Give real samples"]
     if profile.used > 1 and len(profile.checksums) == 1:
         return [f"All {profile.used} samples are alike. Give varied ones"]
     if samples.holds_images and floats and data.preprocess is None and data.mean is None and data.std is None:

@@ -1,18 +1,21 @@
 """Samples for a model with state: it starts empty, and the FP32 model's outputs feed each next step."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from onnxq.data.batch import Batch
-from onnxq.data.fitting import input_values
+from onnxq.data.batch import Batch, RawFeed
+from onnxq.data.decoding import decoding_steps
+from onnxq.data.disk_cache import DiskCache
+from onnxq.data.fitting import as_array, input_values
 from onnxq.data.options import Data
 from onnxq.data.samples import Samples, Selection
-from onnxq.data.sequences import Steps, stream_sequences, token_sequences
+from onnxq.data.sequences import Step, stream_steps
 from onnxq.data.sources import Source
 from onnxq.data.token_inputs import TokenInputs
 from onnxq.errors import Error, quoted
@@ -21,26 +24,34 @@ from onnxq.numerics.arrays import Array
 from onnxq.runtime.session import Runtime, Session
 
 
-class SteppedSamples(Samples):
-    """A sample is a whole sequence, so that all its steps calibrate or all are set aside. Each step is one batch."""
+@dataclass(frozen=True)
+class State:
+    """What onnxq makes for a model in each step."""
 
-    def __init__(
-        self,
-        data: Data,
-        source: Source,
-        model: Model,
-        runtime: Runtime,
-        state: Mapping[str, str],
-        tokens: TokenInputs | None,
-    ) -> None:
+    pairs: Mapping[str, str]
+    """The inputs that are fed from the step before, each with its output."""
+    tokens: TokenInputs | None = None
+    """For a decoder, the inputs that follow its ids."""
+
+
+class SteppedSamples(Samples):
+    """Each step is one batch. A run is a whole sequence, so that all its steps calibrate or all are set aside."""
+
+    def __init__(self, data: Data, source: Source, model: Model, runtime: Runtime, state: State) -> None:
         if (data.batch_size or 1) > 1:
             raise Error("a model with state is run one sequence at a time. Drop --batch-size, and see --max-batch")
-        self._model, self._runtime, self._tokens = model, runtime, tokens
-        self._states = [tensor for tensor in model.graph.inputs if tensor.name in state]
+        self._model = model
+        self._runtime = runtime
+        self._tokens = state.tokens
+        self._states = [tensor for tensor in model.graph.inputs if tensor.name in state.pairs]
         self._empty: dict[str, Array] | None = None
         self._step_count = 0
-        super().__init__(data, source, [x for x in model.graph.inputs if x.name not in state], False, True)
-        self.state = dict(state)
+        inputs = [tensor for tensor in model.graph.inputs if tensor.name not in state.pairs]
+        if not source.repeats:
+            kept = DiskCache(_as_arrays(raw, inputs) for raw in source.feeds())
+            source = replace(source, feeds=partial(iter, kept), repeats=True)
+        super().__init__(data, source, inputs, False, True)
+        self.state = dict(state.pairs)
 
     def peek(self, samples: int) -> list[Batch]:
         return list(islice(self, samples))
@@ -49,37 +60,46 @@ class SteppedSamples(Samples):
         self.run_count()
         return self._step_count
 
-    def selected(self, selection: Selection) -> Iterator[Batch]:
-        session = Session(self._model, self._runtime)
-        for sequence in super().selected(selection):
-            state = self._empty = self._empty or self._empty_state(session, sequence)
-            for step in sequence.joined_from:
-                is_first, is_last = step is sequence.joined_from[0], step is sequence.joined_from[-1]
-                batch = replace(step, feed=step.feed | state, carried={} if is_first else self.state)
+    def _read(self, selection: Selection) -> Iterator[Batch]:
+        session = cache(lambda: Session(self._model, self._runtime))
+        runs = samples = steps = 0
+        batch = None
+        for step in self._steps():
+            if step.starts_sample and samples >= (self.data.max_samples or math.inf):
+                break
+            runs += step.starts_sequence
+            samples += step.starts_sample
+            steps += 1
+            if runs - 1 > selection.only[-1]:
+                return
+            if runs - 1 in selection:
+                batch = self._batch(step, samples - 1, None if step.starts_sequence else batch, session())
                 self.profile.note(batch)
                 yield batch
-                if not is_last:
-                    outputs = session.run(batch.feed, batch.label)
-                    state = {name: outputs[output] for name, output in self.state.items()}
+        if not samples:
+            raise Error("data: got 0 samples, expected at least one step")
+        self.profile.used = samples
+        self._run_count = runs
+        self._step_count = steps
 
-    def _note(self, batch: Batch) -> None:
-        """The steps are noted once they have their state."""
-
-    def _loaders(self) -> Iterator[tuple[int, bool, Callable[[], Batch]]]:
-        feeds, step_count = self._source.feeds(), 0
+    def _steps(self) -> Iterator[Step]:
         if self._tokens is None:
-            sequences = stream_sequences(feeds, self._inputs)
-        else:
-            sequences = token_sequences(feeds, self._tokens, any(map(self._open_axes, self._states)))
-        for number, steps in enumerate(sequences):
-            step_count += len(steps)
-            self._step_count = max(self._step_count, step_count)
-            yield 1, False, partial(self._sequence, steps, number)
+            return stream_steps(self._source.feeds(), self._inputs)
+        grows = any(map(self._open_axes, self._states))
+        return decoding_steps(self._source.feeds(), self._tokens, self._inputs, grows)
 
-    def _sequence(self, steps: Steps, number: int) -> Batch:
-        feeds = [{x.tensor.name: x.take(None, number) for x in input_values(raw, self._inputs)[0]} for raw in steps]
-        batches = [Batch(feed, 1, number, raw.origin) for feed, raw in zip(feeds, steps, strict=True)]
-        return replace(batches[0], joined_from=batches)
+    def _batch(self, step: Step, sample: int, before: Batch | None, session: Session) -> Batch:
+        """A step with its state: what FP32 gives for the step before, or an empty one."""
+        raw = step.read()
+        columns, _ = input_values(raw, self._inputs)
+        feed = {column.tensor.name: column.take(None, sample) for column in columns}
+        batch = Batch(feed, 1, sample, raw.origin, continues_sample=not step.starts_sample)
+        if before is None:
+            self._empty = self._empty or self._empty_state(session, batch)
+            return replace(batch, feed=feed | self._empty)
+        outputs = session.run(before.feed, before.label)
+        state = {name: outputs[output] for name, output in self.state.items()}
+        return replace(batch, feed=feed | state, carried=self.state)
 
     def _open_axes(self, tensor: Tensor) -> list[int]:
         """A state's dynamic axes, but for those that are known to be the batch."""
@@ -110,3 +130,11 @@ class SteppedSamples(Samples):
 def _zeros(tensor: Tensor, empty_axes: Sequence[int]) -> Array:
     shape = [0 if axis in empty_axes else tensor.dim(axis) or 1 for axis in range(tensor.rank or 0)]
     return np.zeros(shape, tensor.dtype)
+
+
+def _as_arrays(raw: RawFeed, inputs: Sequence[Tensor]) -> RawFeed:
+    """A feed in a form that can be pickled. Of a key that is no input, only the name matters."""
+    if not isinstance(raw.values, Mapping):
+        return replace(raw, values=[as_array(values, raw.origin) for values in raw.values[: len(inputs)]])
+    arrays = {x.name: as_array(raw.values[x.name], raw.origin) for x in inputs if x.name in raw.values}
+    return replace(raw, values=dict.fromkeys(raw.values) | arrays)
