@@ -16,7 +16,7 @@ from onnxq.passes.prepare.einsum import write_einsums_as_products
 from onnxq.passes.prepare.opset import convert_opset
 from onnxq.passes.prepare.padding import fold_padding
 from onnxq.passes.prepare.quantizers import normalize_quantizers
-from onnxq.passes.prepare.spelling import name_cast_types, write_kernel_shapes
+from onnxq.passes.prepare.spelling import leave_out_empty_inputs, name_cast_types, write_kernel_shapes
 from onnxq.passes.prepare.widen import widen_half_precision, without_bfloat16
 from onnxq.recipe import Recipe, formats_in
 from onnxq.runtime.session import highest_opset
@@ -50,6 +50,7 @@ def prepare(source: Model, recipe: Recipe, fold: bool = True) -> Model:
     if opset != model.opset:
         model = convert_opset(model, opset, f"the target {target.name!r}")
         fold_constants(model)
+    leave_out_empty_inputs(model)
     infer_shapes(model)
     if fused_ops.write_as_standard_ops(model):
         fold_constants(model)

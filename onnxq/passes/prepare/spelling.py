@@ -2,7 +2,7 @@
 
 from onnx import helper
 
-from onnxq.graph.ir import Model
+from onnxq.graph.ir import Model, Variable
 from onnxq.graph.layers import CONVOLUTIONS, layers_of
 
 
@@ -11,6 +11,16 @@ def write_kernel_shapes(model: Model) -> None:
     for layer in layers_of(model):
         if layer.node.op in CONVOLUTIONS and layer.weight_index is not None and layer.weight.ndim > 2:
             layer.node.attrs.setdefault("kernel_shape", list(layer.weight.shape[2:]))
+
+
+def leave_out_empty_inputs(model: Model) -> None:
+    """Drop a Resize's empty region, scales or sizes. Inside a body, onnx's checker cannot see that they are empty."""
+    for node in model.nodes():
+        if node.kind != "Resize":
+            continue
+        for index in range(1, len(node.inputs)):
+            if (values := node.constant(index)) is not None and not values.size:
+                node.set_input(index, Variable(""))
 
 
 def name_cast_types(model: Model) -> bool:
