@@ -11,8 +11,8 @@ from onnxq.data.batch import Batch
 from onnxq.graph.load import load
 from onnxq.pipeline.plain_session import plain_session_warnings
 from onnxq.runtime.session import Runtime, Session
-from tests.helpers import error_db, ops, quantize, run, sqnr
-from tests.nets import F32, ZERO, Net, cnn, normal, pair, value
+from tests.helpers import error_db, ops, optimized_ops, quantize, run, sqnr
+from tests.nets import F32, ZERO, Net, cnn, normal, pair, value, with_control_flow
 
 DATA = np.random.default_rng(0).random((40, 16, 4, 4), F32)
 SEEN, UNSEEN = DATA[:32], DATA[32:]
@@ -112,6 +112,64 @@ def test_without_its_barriers_a_file_is_the_same_but_gets_a_warning(kind):
     assert OPTION in warning
     assert ("fails on this model" in warning) == (kind == "concat")
     assert ("--target onnxruntime" in warning) == (AT_RISK[kind][1].get("target") != "onnxruntime")
+
+
+def plain_db(source, model, data):
+    return sqnr(run(source, data)[0], run(model, data, exact=False)[0])
+
+
+ACTIVATIONS = {
+    "none": lambda n, y, x: y,
+    "relu": lambda n, y, x: n.op("Relu", y),
+    "clip": lambda n, y, x: n.op("Clip", y, 0.0, 1.5),
+    "skip": lambda n, y, x: n.op("Relu", n.op("Add", y, x)),
+}
+
+
+@pytest.mark.parametrize("remainder", ["fp16", "fp32"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("op", ["Gemm", "Conv"])
+def test_fp8_layers_keep_their_bias_and_their_activation(op, activation, remainder):
+    """The last layer's tiny weights keep it in FP32, so a Cast stands before its Q."""
+    net = Net()
+    shape, kernel = ([32], []) if op == "Gemm" else ([32, 2, 2], [1, 1])
+    x = net.input(["N", *shape])
+    for factor in (1, 1, 1e-3):
+        y = net.op(op, x, net.weight(32, 32, *kernel) * F32(factor), net.weight(32) * F32(factor))
+        x = ACTIVATIONS[activation](net, y, x) if factor == 1 else y
+    source, data = net.model(x), normal(32, *shape)
+    model = quantize(source, data, format="fp8", method="max", remainder=remainder).model
+    assert plain_db(source, model, data) > error_db(source, model, data) - 0.5 > 20
+
+
+@pytest.mark.parametrize("options", [{}, {"remainder": "fp32"}, {"target": "onnxruntime"}], ids=str)
+@pytest.mark.parametrize("kind", ["If", "Loop", "Scan"])
+def test_int4_inside_control_flow(kind, options, tmp_path):
+    source, data = with_control_flow(kind), normal(8, 4, 32)
+    result = quantize(source, data, format="int4", refine="none", **options)
+    result.save(tmp_path / "q.onnx")
+    assert plain_db(source, tmp_path / "q.onnx", data) > error_db(source, result, data) - 0.5 > 15
+    assert not result.summary.warnings
+    assert ("MatMulNBits" in optimized_ops(result.model, tmp_path)) == bool(options)
+
+
+def test_int4_weights_too_large_for_a_body_stay_in_the_main_graph(monkeypatch):
+    monkeypatch.setattr("onnxq.graph.body_constants._MOST_VALUES", 1500)
+    source, data = with_control_flow("If"), normal(8, 4, 32)
+    model = quantize(source, format="int4", target="onnxruntime").model
+    assert sum(x.data_type == onnx.TensorProto.INT4 for x in model.graph.initializer) == 1
+    assert plain_db(source, model, data) > error_db(source, model, data) - 0.5 > 15
+
+
+def test_a_body_reads_a_rearranged_pair():
+    """Without its barrier, onnxruntime aborts the process."""
+    net = Net()
+    x = net.op("Transpose", net.conv(net.input(["N", 16, 4, 4]), 16, 16), perm=[0, 1, 3, 2])
+    first, second = (body.graph(body.op(op, x)) for body, op in ((net.body(), "Abs"), (net.body(), "Neg")))
+    condition = net.op("Greater", net.op("ReduceSum", "x", keepdims=0), 0.0)
+    source = net.model(net.op("If", condition, then_branch=first, else_branch=second))
+    model = quantize(source, SEEN, method="max", target="onnxruntime").model
+    assert plain_db(source, model, UNSEEN) > error_db(source, model, UNSEEN) - 0.5 > 25
 
 
 @pytest.mark.parametrize("kind", ["pooled", "concat", "int32"])

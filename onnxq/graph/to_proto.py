@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
+from onnxq.graph.body_constants import body_constants
 from onnxq.graph.from_proto import from_proto
 from onnxq.graph.ir import Constant, Graph, Model, Tensor
 from onnxq.numerics.arrays import Array
@@ -34,13 +35,17 @@ def skeleton(model: Model, as_declared: bool) -> tuple[onnx.ModelProto, dict[str
     model.tidy()
     proto = onnx.ModelProto()
     proto.CopyFrom(model.header)
-    _write_graph(model.graph, proto.graph, as_declared)
+    written: dict[Graph, onnx.GraphProto] = {}
+    _write_graph(model.graph, proto.graph, as_declared, written)
+    bodies = body_constants(model)
     arrays = {}
     for name, tensor in model.tensors().items():
         if not isinstance(tensor, Constant):
             if tensor.sparse is not None:
                 proto.graph.sparse_initializer.append(tensor.sparse)
                 proto.graph.sparse_initializer[-1].values.name = name
+        elif tensor in bodies:
+            written[bodies[tensor]].initializer.append(numpy_helper.from_array(tensor.values, name))
         elif tensor.values.nbytes > _LARGEST_INLINE_BYTES and tensor.values.dtype.kind not in "OSUc":
             arrays[name] = tensor.values
             stored = proto.graph.initializer.add(name=name, dims=tensor.values.shape)
@@ -74,7 +79,9 @@ def raw_bytes(values: Array) -> Array:
     return np.frombuffer(numpy_helper.from_array(values).raw_data, np.uint8)
 
 
-def _write_graph(graph: Graph, proto: onnx.GraphProto, as_declared: bool) -> None:
+def _write_graph(graph: Graph, proto: onnx.GraphProto, as_declared: bool, protos: dict[Graph, onnx.GraphProto]) -> None:
+    """Write a graph without its constants. `protos` gets it and each of its bodies."""
+    protos[graph] = proto
     if graph.notes is not None:
         proto.MergeFrom(graph.notes)
     proto.name = graph.name
@@ -87,17 +94,17 @@ def _write_graph(graph: Graph, proto: onnx.GraphProto, as_declared: bool) -> Non
         if node.notes is not None:
             written.MergeFrom(node.notes)
         for name, value in node.attrs.items():
-            _write_attribute(name, value, written.attribute.add(), as_declared)
+            if isinstance(value, Graph):
+                _write_graph(value, written.attribute.add(name=name, type=AttributeProto.GRAPH).g, as_declared, protos)
+            else:
+                _write_attribute(name, value, written.attribute.add())
         if node.domain:  # inference cannot see through a custom op, but can go on from its outputs' types
             typed = [tensor for tensor in node.outputs if tensor.dtype is not None and not tensor.is_output]
             proto.value_info.extend(_value_info(tensor, as_declared, with_shape=False) for tensor in typed)
 
 
-def _write_attribute(name: str, value: Any, proto: AttributeProto, as_declared: bool) -> None:
-    if isinstance(value, Graph):
-        proto.name, proto.type = name, AttributeProto.GRAPH
-        _write_graph(value, proto.g, as_declared)
-    elif isinstance(value, AttributeProto):
+def _write_attribute(name: str, value: Any, proto: AttributeProto) -> None:
+    if isinstance(value, AttributeProto):
         proto.CopyFrom(value)
     elif isinstance(value, str):
         proto.CopyFrom(helper.make_attribute(name, value.encode(errors="surrogateescape")))

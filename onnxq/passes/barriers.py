@@ -5,8 +5,11 @@ float. A barrier after the op hides the Q. It is a Sum of one input: onnxruntime
 TensorRT's parser reads such a Sum as an Identity. It changes no value.
 """
 
+from collections.abc import Container
+
 import numpy as np
 
+from onnxq.graph.body_constants import body_constants, is_blocked_in_body
 from onnxq.graph.ir import FLOAT16, Constant, Model, Node, Tensor, redirect, upstream_of
 from onnxq.graph.layers import COMMUTING_OPS, LAYER_OPS
 from onnxq.graph.linear import bias_add
@@ -23,8 +26,11 @@ _MOST_INT32_STEPS = INT32_BIAS.high / 2  # the products are added to the bias, a
 
 def add_barriers(model: Model) -> None:
     """Put a barrier after each op that onnxruntime would turn into a wrong or invalid one, in place."""
-    ends = [end for node in model.nodes() if (end := _end_at_risk(node)) is not None and _is_quantized_next(end)]
-    for tensor in ends:
+    _keep_from_fusing(model)
+    nodes = model.nodes()
+    ends = [end for end in map(_end_at_risk, nodes) if end is not None and _is_quantized_next(end)]
+    ends += [node.outputs[0] for node in nodes if _is_dropped_before_fp8(node) or _carries_pair_into_body(node)]
+    for tensor in dict.fromkeys(ends):
         add_barrier(model, tensor)
     if ends:
         model.tidy()
@@ -51,10 +57,19 @@ def remove_barriers(model: Model) -> None:
         model.tidy()
 
 
+def _keep_from_fusing(model: Model) -> None:
+    """Count the axis from the end where a body reads blocks from the main graph, as onnxruntime fuses only axis 0.
+
+    A Sum between the DQ and its product would also keep TensorRT from seeing that the product is INT4.
+    """
+    held = body_constants(model)
+    for node in filter(is_blocked_in_body, model.nodes()):
+        if node.attrs.get("axis") == 0 and not all(tensor in held for tensor in node.inputs if tensor.name):
+            node.attrs["axis"] = -node.inputs[0].values.ndim
+
+
 def _end_at_risk(node: Node) -> Tensor | None:
     """The last tensor of the group that starts at a node, if the group would go wrong before a Q."""
-    if node.kind in _ACTIVATIONS:  # it would be dropped, as if an FP8 Q cut at zero. Casts hide an FP16 one
-        return node.outputs[0] if node.outputs[0].dtype != FLOAT16 and _feeds_fp8(node.outputs[0]) else None
     if node.kind == "Concat":  # it becomes a QLinearConcat, which takes no FP16 scale
         is_at_risk = node.outputs[0].dtype == FLOAT16 and all(_scale_of(tensor) is not None for tensor in node.inputs)
         return _after_fusion(node) if is_at_risk else None
@@ -72,11 +87,22 @@ def _end_at_risk(node: Node) -> Tensor | None:
     return _after_fusion(last) if _bias_overflows(bias, data_scale, weight_scale) else None
 
 
-def _feeds_fp8(tensor: Tensor) -> bool:
-    readers = tensor.readers
-    while readers and readers[0].kind in _CARRYING_OPS:
-        readers = readers[0].outputs[0].readers
-    return any(node.kind == "QuantizeLinear" and quantizer_format(node) == "fp8" for node in readers)
+def _is_dropped_before_fp8(node: Node) -> bool:
+    """Whether onnxruntime would drop a ReLU or a Clip, as if the FP8 Q after it cut at zero.
+
+    The CPU computes in FP32, so the Casts on the way to an FP32 Q go, and an FP16 Q gets a Cast that hides it.
+    """
+    if node.kind not in _ACTIVATIONS:
+        return False
+    quantizers = _next_quantizers(node.outputs[0], (*_CARRYING_OPS, *_ACTIVATIONS, "Cast"))
+    return any(quantizer_format(x) == "fp8" and x.inputs[1].dtype != FLOAT16 for x in quantizers)
+
+
+def _carries_pair_into_body(node: Node) -> bool:
+    """Whether onnxruntime would copy a pair to a tensor that a body reads, which aborts the process."""
+    if node.kind not in _CARRYING_OPS or _scale_of(node.inputs[0]) is None:
+        return False
+    return any(reader.graph is not node.graph for reader in node.outputs[0].outputs)
 
 
 def _bias_overflows(bias: Array, data_scale: Array, weight_scale: Array) -> bool:
@@ -91,10 +117,9 @@ def _bias_overflows(bias: Array, data_scale: Array, weight_scale: Array) -> bool
 
 
 def _scale_of(tensor: Tensor) -> Array | None:
-    """The scale of the INT8 DQ that onnxruntime would find right before a tensor."""
+    """The scale of the DQ that onnxruntime would find right before a tensor. It treats FP8 as it does integers."""
     node = upstream_of(tensor, _CARRYING_OPS).producer
-    is_int8 = node is not None and node.kind == "DequantizeLinear" and quantizer_format(node) == "int8"
-    return node.constant(1) if node and is_int8 else None
+    return node.constant(1) if node is not None and node.kind == "DequantizeLinear" else None
 
 
 def _after_fusion(node: Node, folds_constants: bool = False) -> Tensor:
@@ -111,11 +136,22 @@ def _after_fusion(node: Node, folds_constants: bool = False) -> Tensor:
 
 
 def _is_quantized_next(tensor: Tensor) -> bool:
-    """Whether onnxruntime could find a Q as a tensor's only reader, once it has moved and merged them."""
+    return bool(_next_quantizers(tensor, (*_CARRYING_OPS, *_ACTIVATIONS)))
+
+
+def _next_quantizers(tensor: Tensor, passed: Container[str]) -> list[Node]:
+    """The Qs that onnxruntime could move through these ops and merge into a tensor's only reader, if all can be."""
+    quantizers = []
     pending = [tensor]
     while pending:
         readers = pending.pop().readers
-        if not readers or any(node.kind not in ("QuantizeLinear", *_CARRYING_OPS, *_ACTIVATIONS) for node in readers):
-            return False
-        pending += (node.outputs[0] for node in readers if node.kind != "QuantizeLinear")
-    return True
+        if not readers:
+            return []
+        for node in readers:
+            if node.kind == "QuantizeLinear":
+                quantizers.append(node)
+            elif node.kind in passed:
+                pending.append(node.outputs[0])
+            else:
+                return []
+    return quantizers
