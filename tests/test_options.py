@@ -35,7 +35,8 @@ def files(tmp_path, monkeypatch):
 
 
 def only_warning(result):
-    (warning,) = result.summary.warnings
+    """Beside the one that a refined table gets with no samples."""
+    (warning,) = (warning for warning in result.summary.warnings if "could not be redone" not in warning)
     return warning
 
 
@@ -54,9 +55,21 @@ def test_a_given_default_differs_from_none_given(carry):
         first(target="onnxruntime").model.graph
     )
     for given in (Recipe(target="tensorrt"), replace(Recipe(), target="tensorrt"), Recipe(**asdict(Recipe()))):
-        assert carry(given) == carry(Recipe()) and hash(given) == hash(Recipe()) and repr(given) == repr(Recipe())
+        assert carry(given) == carry(given) != carry(Recipe())
         with pytest.raises(onnxq.Error, match=r"made for the target 'onnxruntime'.*Use --target onnxruntime"):
             onnxq.quantize(MODEL, None, carry(given), scales=table)
+
+
+def test_equal_recipes_give_equal_models():
+    plain, named = Recipe(refine="none"), Recipe(refine="none", percentile=99.99)
+    recipes = [plain, named, replace(Recipe(), refine="none"), replace(plain, percentile=99.99), copy.copy(named)]
+    recipes += [Recipe(**asdict(plain)), Recipe(**asdict(named)), Recipe(refine="none", remainder=None)]
+    assert len(set(recipes)) == 3
+    models = {}
+    for recipe in recipes:
+        model = onnxq.quantize(MODEL, DATA, recipe).model
+        assert models.setdefault(recipe, model) == model
+    assert models[plain].graph != models[named].graph
 
 
 def test_a_target_from_a_flag_or_a_file_wins_or_is_refused(files):

@@ -92,7 +92,7 @@ class Recipe:
     """The options of one quantization, named as their flags are. None takes the default that suits the rest."""
 
     _given: InitVar[tuple[str, ...]] = ()
-    """The options that were passed. It is no field, so `==` and `asdict` leave it out, but `replace` passes it on."""
+    """The options that were passed. It is no field, so `asdict` leaves it out, but `replace` passes it on."""
     target: str = "tensorrt"
     format: str = "int8"
     block_size: int = 64
@@ -180,6 +180,10 @@ class Recipe:
             require_runnable(self.target, settings.format or self.format)
             target.require_integers(self.asymmetric, settings.weight_bits or 8, settings.activation_bits or 8)
 
+    def __eq__(self, other: object) -> bool:
+        """Equal recipes give equal models. A default that was given is not one left out: it wins over a table."""
+        return _meaning(self) == _meaning(other) if isinstance(other, Recipe) else NotImplemented
+
     @staticmethod
     def load(path: PathLike, **changes: Any) -> "Recipe":
         """Read a TOML recipe. `changes` win over it, and lists of names add to its own."""
@@ -212,6 +216,16 @@ def is_given(recipe: Recipe, option: str) -> bool:
 def is_named(recipe: Recipe, option: str) -> bool:
     """Whether an option was given on its own, and not just by a recipe that lists them all, as onnxq's own do."""
     return option in vars(recipe)["_given"] and getattr(recipe, option) is not None
+
+
+def _meaning(recipe: Recipe) -> list[tuple[Any, bool, bool]]:
+    """All that a job can tell of each option: its value, whether it was given, and whether as a default by name."""
+    meaning = []
+    for option in fields(Recipe):
+        value = getattr(recipe, option.name)
+        is_named_default = is_named(recipe, option.name) and value == option.default
+        meaning.append((value, is_given(recipe, option.name), is_named_default))
+    return meaning
 
 
 def override_of(entry: Any) -> Override:
