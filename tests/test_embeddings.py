@@ -1,10 +1,13 @@
 """For onnxruntime, embedding tables are stored as INT8, and once where a layer has the same weights."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import onnxq
-from tests.helpers import constants, error_db, inner_values, optimized_ops, quantize
+from tests.helpers import constants, error_db, inner_values, optimized_ops, quantize, with_constants
 from tests.nets import F32, Net
 
 VOCABULARY, WIDTH = 1000, 64
@@ -64,6 +67,73 @@ def test_it_stays_float_for_tensorrt_and_on_request(options):
     result = quantize(language_model(), SEEN, method="max", remainder="fp32", **options)
     assert large_constants(result.model) == ["float32"]
     assert large_constants(quantize(language_model(), scales=result.table).model) == ["float32"]
+
+
+def uneven_model(change, is_tied=False):
+    """The layer after the lookup makes up for the size of column 3."""
+    net = Net()
+    table = net.weight(VOCABULARY, WIDTH, depth=1)
+    table[:, 3] = change(table[:, 3])
+    x = net.op("Gather", net.const(table, "table"), net.input(["N", 8], "ids", np.int64), name="lookup")
+    x = net.op("Tanh", net.op("Div", net.op("Sub", x, table.mean(0)), 3 * table.std(0)))
+    outputs = [net.dense(x, WIDTH, 32, name="inner")]
+    if is_tied:
+        outputs.append(net.op("MatMul", x, table.T.copy(), name="head"))
+    return net.model(*outputs)
+
+
+COLUMNS = {
+    "a little larger": (lambda x: 10 * x, "int8"),
+    "large": (lambda x: 1000 * x, "int8"),
+    "small": (lambda x: x / 1000, "int8"),
+    "far from zero": (lambda x: x + 300, "float32"),
+}
+
+
+@pytest.mark.parametrize("method", ["max", "auto"])
+@pytest.mark.parametrize("kind", COLUMNS)
+def test_one_column_does_not_drown_the_others(kind, method):
+    change, stored = COLUMNS[kind]
+    source = uneven_model(change)
+    result = quantize(source, SEEN, method=method, **CPU)
+    in_float = quantize(source, SEEN, method=method, exclude="lookup", **CPU)
+    assert error_db(source, result, UNSEEN) > error_db(source, in_float, UNSEEN) - 1.5 > 33
+    assert large_constants(result.model) == [stored]
+    assert quantize(source, SEEN, scales=result.table).model.graph == result.model.graph
+
+
+def test_a_table_is_not_tied_to_levels_that_would_drown_it():
+    source = uneven_model(COLUMNS["large"][0], is_tied=True)
+    assert error_db(source, quantize(source, SEEN, method="max", **CPU), UNSEEN) > 33
+
+
+def test_a_version_3_table_still_opens():
+    """It was written for this model, and is never written again."""
+    path, source = Path(__file__).parent / "fixtures" / "v3.scales.json", small_uneven_model()
+    saved = json.loads(path.read_text())
+    result = quantize(source, scales=path)
+    assert (onnxq.table(path), result.table["tensors"], saved["version"]) == (saved, saved["tensors"], 3)
+    assert error_db(source, result, {"ids": np.arange(16)}) > 33
+
+
+def small_uneven_model():
+    net, sizes = Net(), np.where(np.arange(16) == 3, F32(100), F32(1))
+    waves = np.sin(np.arange(256, dtype=F32) ** 2).reshape(16, 16)
+    x = net.op("Gather", net.const(waves * sizes, "table"), net.input(["N"], "ids", np.int64), name="lookup")
+    return net.model(net.op("MatMul", net.op("Div", x, sizes), waves[::-1].copy(), name="head"))
+
+
+def test_fine_tuned_rows_drift_as_weights_do():
+    first = quantize(language_model(), SEEN, method="max", **CPU)
+    assert not any(drift.matters for drift in quantize(language_model(), scales=first.table).summary.drifts)
+    table = constants(language_model())["table"]
+    tuned = with_constants(language_model(), lambda name, values: values[::-1] if name == "table" else values)
+    result = quantize(tuned, scales=first.table)
+    (drift,) = (drift for drift in result.summary.drifts if drift.matters)
+    beyond = np.abs(table[::-1]) > np.abs(table).max(1, keepdims=True) * 127.5 / 127
+    assert (drift.layer, drift.clipped_percent) == ("lookup", pytest.approx(100 * beyond.mean(), abs=0.01))
+    refreshed = quantize(tuned, scales=first.table, refresh_weight_scales=True)
+    assert error_db(tuned, refreshed, UNSEEN) > error_db(tuned, result, UNSEEN) + 10
 
 
 def test_a_table_gives_the_same_model():

@@ -26,7 +26,7 @@ from tests.helpers import (
     sqnr,
     with_constants,
 )
-from tests.nets import F32, Net, cnn, mlp, normal, pair, sentences, transformer
+from tests.nets import F32, Net, cnn, mlp, mobile_block, normal, pair, sentences, transformer
 
 IMAGES, UNSEEN = normal(32, 3, 8, 8), normal(16, 3, 8, 8, seed=2)
 DQ = "DequantizeLinear"
@@ -166,6 +166,40 @@ def test_scales_stay_frozen_on_new_weights(model, data):
     assert [row["scale"] for row in refined.table["tensors"]] == [row["scale"] for row in first.table["tensors"]]
     assert refined.model.graph != frozen.model.graph
     assert error_db(tuned, refined, data) > error_db(tuned, frozen, data)
+
+
+@pytest.mark.parametrize("options", [{}, {"format": "fp8"}, {"format": "int4"}, {"target": "onnxruntime"}], ids=str)
+def test_samples_redo_what_a_table_cannot_hold(options):
+    """The channels move together, which compensated rounding makes use of."""
+    model = mlp(1, width=64)
+    data, unseen = (normal(256, 4, seed=seed) @ normal(4, 64) + 3 for seed in (2, 3))
+    first = quantize(model, data, remainder="fp32", **options)
+    again, without = quantize(model, data, scales=first.table), quantize(model, scales=first.table)
+    assert error_db(model, again, unseen) > error_db(model, first, unseen) - 0.3 > error_db(model, without, unseen)
+    assert again.table["tensors"] == first.table["tensors"]
+    assert "bias correction and compensated rounding" in without.summary.warnings[0]
+    assert not quantize(model, scales=first.table, refine="none").summary.warnings
+
+
+@pytest.mark.parametrize("name", ["my_integer_step", "my_hard_gate", "my_quantized"])
+def test_a_tensors_name_means_nothing(name):
+    def model(inner):
+        net = Net()
+        x = net.op("Relu", net.dense(net.input(["N", 32]), name="first"), out=inner)
+        return net.model(net.op("MatMul", x, net.const(net.weight(32, 32), f"{inner}_weight"), name="second"))
+
+    first = quantize(model(name), normal(8, 32), **PLAIN)
+    assert quantize(model(name), scales=first.table).model.graph == first.model.graph
+    with pytest.raises(onnxq.Error, match=f"only in the table: '{name}'"):
+        quantize(model("other"), scales=first.table)
+
+
+@pytest.mark.parametrize("activation", ["HardSwish", "HardSigmoid", "Clip"])
+def test_the_steps_inside_integer_ops_are_not_looked_for_in_the_source(activation):
+    model, data = mobile_block(activation), normal(8, 16, 8, 8)
+    first = quantize(model, data, target="onnxruntime", **PLAIN)
+    for table in (first.table, onnxq.table(first.model)):
+        assert error_db(first.model, quantize(model, scales=table), data) > 100
 
 
 def test_drift_is_reported_and_refreshing_mends_it(folder):

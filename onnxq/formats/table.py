@@ -18,7 +18,7 @@ from onnxq.numerics.hadamard import BLOCKS
 from onnxq.numerics.integer_format import IntegerFormat
 from onnxq.numerics.scale import Granularity, Scale
 
-FORMAT, VERSIONS = "onnxq-scales", (1, 2)
+FORMAT, VERSIONS = "onnxq-scales", (1, 2, 3)
 PER_TOKEN, ROTATION = "per-token", "rotation"
 RUN_TIME_KINDS = (ROTATION, PER_TOKEN)
 GATED = "gated-equalization"
@@ -46,6 +46,8 @@ class TableRow:
     """A weight's shape."""
     block_size: int | None = None
     """The values along `axis` that share a scale. The scales then have the weight's rank."""
+    factors: list[float] | None = None
+    """What each column of an embedding table is divided by before it is quantized."""
 
     @staticmethod
     def of(name: str, kind: str, scale: Scale, shape: list[int] | None = None) -> "TableRow":
@@ -70,7 +72,7 @@ class TableRow:
         return Scale(np.array(self.scale, np.float32), levels, self.method, granularity, zero_point)
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "block_size" or value}
+        return {key: value for key, value in vars(self).items() if key not in ("block_size", "factors") or value}
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,8 @@ class Table:
         is_int8 = self.recipe.get("format", "int8") == "int8" and all(row.format == "int8" for row in self.rows)
         is_int8 = is_int8 and not any(row.block_size for row in self.rows)
         version = 1 if is_int8 and not any(one.kind in _KINDS_OF_VERSION_2 for one in self.rewrites) else 2
+        if any(row.factors for row in self.rows):
+            version = 3
         head = {"format": FORMAT, "version": version, "recipe": self.recipe, "float_layers": self.float_layers}
         head |= {"unrecorded_rewrites": True} if self.unrecorded_rewrites else {}
         return head | {"rewrites": rewrites, "tensors": [row.to_json() for row in self.rows]}
@@ -175,7 +179,7 @@ def table_of(document: Any, label: str, text: str = "") -> Table:
 
 def _row(entry: Mapping[str, Any]) -> TableRow:
     given: dict[str, Any] = {"dtype": "int8", "zero_point": 0, "axis": None, "method": "given"}
-    given |= {"consumers": [], "shape": None, "block_size": None}
+    given |= {"consumers": [], "shape": None, "block_size": None, "factors": None}
     given |= {key: entry[key] for key in ("name", "kind", "scale", *(key for key in given if key in entry))}
     if given["kind"] not in ("activation", "weight") or given["dtype"] not in TYPE_BITS:
         raise ValueError(f"expected the kind 'activation' or 'weight', and a dtype among {quoted(TYPE_BITS)}")
@@ -194,6 +198,8 @@ def _row(entry: Mapping[str, Any]) -> TableRow:
             raise ValueError("expected scales of the weight's rank, and the axis of their blocks")
     elif not isinstance(row.axis, int | None) or steps.ndim != (row.axis is not None):
         raise ValueError("expected one scale and a null axis, or a list of scales and their axis")
+    if row.factors is not None and (_floats(row.factors, "factors", positive=True).ndim != 1 or row.kind != "weight"):
+        raise ValueError("expected factors only for an embedding table, with one for each column")
     if zero_point.dtype.kind != "i" or zero_point.shape not in ((), steps.shape):
         raise ValueError("expected a whole number for zero_point, or one for each scale")
     if row.format == "fp8" and (zero_point.any() or row.bits != E4M3.bits):

@@ -5,9 +5,6 @@ import math
 from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
 from onnxq.numerics.arrays import Array
 
-GATE_MARK = "_hard_gate"
-"""In the name of each tensor that `restore_gate_input` adds."""
-
 
 def gate_line(node: Node) -> tuple[float, float]:
     """The slope and the intercept of a hard gate."""
@@ -22,13 +19,13 @@ def is_hard_gate(node: Node) -> bool:
 def restore_gate_input(model: Model, node: Node, factors: Array) -> None:
     """Keep a gate as it was, once its input has been divided by `factors`. One Mul applies them and the slope."""
     (slope, intercept), data = gate_line(node), node.inputs[0]
-    line = model.variable(f"{node.name}{GATE_MARK}_input", FLOAT32, data.shape)
+    line = model.variable(f"{node.name}_hard_gate_input", FLOAT32, data.shape)
     model.add(node.graph, "Mul", [data, (factors * slope).astype(FLOAT32)], line)
     if node.op == "HardSigmoid":
         node.set_input(0, line)
         node.attrs["alpha"] = 1.0
         return
-    gate = model.variable(node.name + GATE_MARK, FLOAT32, data.shape)
+    gate = model.variable(f"{node.name}_hard_gate", FLOAT32, data.shape)
     node.op = "Mul"
     node.set_input(1, model.add(node.graph, "HardSigmoid", [line], gate, alpha=1.0, beta=intercept))
 

@@ -5,8 +5,6 @@ import numpy as np
 from onnxq.graph.ir import FLOAT32, Constant, Node
 from onnxq.numerics.arrays import Array
 
-INNER_MARK = "_integer_step"
-"""In the name of each tensor that such a form adds. Its scale follows from the op, so no table need give it."""
 _LEVELS = 255
 
 

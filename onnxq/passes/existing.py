@@ -40,7 +40,8 @@ def _row(dequantizer: Node) -> TableRow | None:
     points = np.zeros(shape, int) if zero_point is None else zero_point.astype(int).reshape(shape)
     axis = dequantizer.attrs.get("axis", 1) if has_axis else None
     axis = axis + source.rank if axis is not None and axis < 0 and source.rank else axis
-    name = source.name.removesuffix("_quantized") if quantizer_of(dequantizer) is None else source.name
+    is_stored = is_weight and quantizer_of(dequantizer) is None
+    name = source.name.removesuffix("_quantized") if is_stored else source.name
     kind, weight_shape = ("weight", list(source.values.shape)) if is_weight else ("activation", None)
     steps, zeros = numbers(scale.reshape(shape)), 0 if block and not points.any() else points.tolist()
     return TableRow(name, kind, dtype, TYPE_BITS[dtype], steps, zeros, axis, "given", [], weight_shape, block)

@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from onnxq.graph.embeddings import tie_factors
+from onnxq.graph.embeddings import column_factors, column_noise, tie_factors
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import Layer
 from onnxq.numerics.arrays import Array
@@ -23,6 +23,7 @@ from onnxq.targets import target_named
 
 _UNREFINED_AUTO = "mse"
 _SPARE_RANGE = 64  # FP8 then still has all its digits down to 1/448 of the largest value
+_MOST_TIED_NOISE = 0.01  # 20 dB. Under that, a table is worth storing a second time
 _BY_ROW = OperandSpec(replace(INT8, low=-INT8.high), Granularity(0))
 Search = Callable[[Sequence[str], NumberFormat], float] | None
 """What finds the threshold of a group of tensors under the method `auto`, if more than histograms is known."""
@@ -36,6 +37,8 @@ class QuantizedWeight:
     levels: Array
     is_nearest: bool = True
     """False where the levels were chosen to cancel each other's errors, and so are not the weight's own."""
+    factors: Array | None = None
+    """For an embedding table: what each column was divided by first."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ class FrozenScales:
     allows_rewrites: bool = True
     widenable: Container[str] = ()
     """The activations whose scale is from a calibration cache. Where several must share one, the largest serves."""
+    column_factors: Mapping[str, Array] = field(default_factory=dict)
+    """By embedding lookup, those that go with its scales in `weights`."""
 
 
 def solve(
@@ -146,8 +151,10 @@ def _embeddings(model: Model, plan: Plan, frozen: FrozenScales) -> dict[str, Qua
     nodes, by_table, weights = model.nodes_by_name(), {}, {}
     for name in plan.embeddings:
         if (table := nodes[name].inputs[0]) not in by_table:
-            scale = frozen.weights.get(name) or choose_weight_scale(table.values, _BY_ROW, "max")
-            by_table[table] = QuantizedWeight(scale, scale.quantize(table.values))
+            factors = frozen.column_factors.get(name) if name in frozen.weights else column_factors(table.values)
+            values = table.values if factors is None else table.values / factors
+            scale = frozen.weights.get(name) or choose_weight_scale(values, _BY_ROW, "max")
+            by_table[table] = QuantizedWeight(scale, scale.quantize(values), factors=factors)
         weights[name] = by_table[table]
     return weights
 
@@ -156,8 +163,11 @@ def _ties(model: Model, plan: Plan, weights: Mapping[str, QuantizedWeight]) -> d
     nodes, ties = model.nodes_by_name(), {}
     for name, layer in product(plan.embeddings, plan.quantized_layers(model)):
         scale = weights[layer.node.name].scale if layer.has_float_weight else None
-        is_plain = scale is not None and scale.format.dtype == "int8" and not scale.zero_point.any()
-        if is_plain and (factors := tie_factors(nodes[name].inputs[0].values, layer)) is not None:
+        if scale is None or scale.format.dtype != "int8" or scale.zero_point.any():
+            continue
+        table = nodes[name].inputs[0].values
+        factors = tie_factors(table, layer)
+        if factors is not None and column_noise(table, scale.step.reshape(-1), factors) <= _MOST_TIED_NOISE:
             ties[name] = Tie(layer.node.name, factors)
     return ties
 

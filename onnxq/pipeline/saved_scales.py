@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from onnxq.errors import Error, quoted
+from onnxq.formats.metadata import ChannelTransform
 from onnxq.formats.table import Table, TableRow
 from onnxq.graph.embeddings import embedding_lookups
-from onnxq.graph.gates import GATE_MARK
-from onnxq.graph.integer_forms import INNER_MARK
+from onnxq.graph.gates import is_hard_gate
 from onnxq.graph.ir import Model
-from onnxq.graph.layers import Layer, inner_axis
+from onnxq.graph.layers import LAYER_OPS, Layer, inner_axis
 from onnxq.layer_formats.base import WeightOptions
+from onnxq.numerics.arrays import Array
 from onnxq.numerics.integer_format import PACKED_BITS
 from onnxq.numerics.scale import Scale
 from onnxq.passes.existing import existing_scales
@@ -63,7 +64,7 @@ def table_settings(table: Table) -> Recipe:
         raise Error(f'{table.label}, under "recipe": {refusal}') from None
 
 
-def inherit_settings(recipe: Recipe, table: Table) -> Recipe:
+def inherit_settings(recipe: Recipe, table: Table, has_data: bool) -> Recipe:
     """The recipe with the table's setting for each option that was not given. Its lists add to the table's."""
     recorded = table_settings(table)
     if recipe.target != table.recipe.get("target", recipe.target) and is_given(recipe, "target"):
@@ -79,7 +80,25 @@ def inherit_settings(recipe: Recipe, table: Table) -> Recipe:
         own = getattr(recipe, key)
         taken[key] = [*(entry for entry in getattr(recorded, key) if entry not in own), *own]
     taken["format"] = recorded.format
-    return replace(recipe, **taken, refine=recipe.refine or "none")
+    # Bias corrections and compensated rounding are in no table, so they are redone where there are samples.
+    return replace(recipe, **taken, refine=recipe.refine or (_recorded_refinement(table) if has_data else "none"))
+
+
+def not_redone_warnings(asked: Recipe, table: Table | None, has_data: bool) -> list[str]:
+    """A warning where a table was made with refinement, and there are no samples to redo that with."""
+    if table is None or has_data or asked.refine is not None or _recorded_refinement(table) == "none":
+        return []
+    steps = "bias correction" if _recorded_refinement(table) == "fast" else "bias correction and compensated rounding"
+    return [
+        f"with no samples, the {steps} of the run that made {table.label} could not be redone, so this file may be "
+        "less accurate than that run's. Add --data, or --refine none to go without"
+    ]
+
+
+def _recorded_refinement(table: Table) -> str:
+    """The refinement that redoes the table's own. All that `best` adds is among its rewrites."""
+    recorded = table.recipe.get("refine")
+    return "fast" if recorded == "fast" else "full" if recorded in ("full", "best") else "none"
 
 
 def plan_from_table(prepared: Model, recipe: Recipe, table: Table) -> PlannedModel:
@@ -89,12 +108,11 @@ def plan_from_table(prepared: Model, recipe: Recipe, table: Table) -> PlannedMod
     is_cache = all(row.method == "cache" for row in table.rows)
     asked = {*recipe.quantize_tensor, *(x.tensor for x in recipe.overrides if x.quantize)}
     rows = [row for row in table.rows if row.consumers or is_cache or row.kind == "weight" or row.name in asked]
-    rows = [row for row in rows if row.dtype != "int32" and INNER_MARK not in row.name]
+    model, transforms = _rewritten(prepared, table, rows)
+    known = prepared.tensors().keys() | model.tensors().keys()
+    rows = _without_inner_rows(model, [row for row in rows if row.dtype != "int32"], known)
     activations = [row for row in rows if row.kind == "activation"]
-    tensors = prepared.tensors()
-    foreign = [row.name for row in activations if row.name not in tensors and GATE_MARK not in row.name]
-    _require_same(table, prepared, [] if is_cache else foreign, [])
-    model, transforms = apply_rewrites(prepared, table.rewrites)
+    _require_same(table, prepared, [] if is_cache else _foreign(rows, known), [])
     # The table's own placement wins over the rules, which may have left some of its layers in float.
     inclusions, tensors = _inclusions(model, rows), model.tensors()
     kept = [name for name in recipe.quantize_tensor if name in tensors]  # a rewrite renames what it changes
@@ -117,25 +135,59 @@ def plan_from_table(prepared: Model, recipe: Recipe, table: Table) -> PlannedMod
         nodes = model.nodes_by_name()
         unknown = [row.name for row in rows] if not layers else []
         _require_same(table, model, unknown, [nodes[x].inputs[0].name for x in uncovered if not nodes[x].source_op])
-    weights = _weight_scales(model, layers, table, recipe) | _embedding_scales(model, plan, rows)
+    lookups = _embedding_rows(model, plan, rows)
+    weights = _weight_scales(model, layers, table, recipe) | {name: row.as_scale() for name, row in lookups.items()}
+    factors = {name: np.array(row.factors, np.float32) for name, row in lookups.items() if row.factors}
     cached = {name for name, scale in scales.items() if scale.method == "cache"}
-    frozen = FrozenScales(scales, {} if recipe.refresh_weight_scales else weights, False, cached)
+    frozen = FrozenScales(scales, {} if recipe.refresh_weight_scales else weights, False, cached, factors)
     return PlannedModel(model, recipe, plan, frozen, table.rewrites, transforms)
 
 
 def weight_drifts(candidate: Candidate) -> list[Drift]:
-    """How far each weight has moved from the scales that it is quantized with."""
-    drifts = []
-    for layer in candidate.plan.quantized_layers(candidate.model):
-        if layer.has_float_weight:
-            scale = candidate.solution.weights[layer.node.name].scale
-            levels = scale.in_levels(layer.weight)
-            clipped = np.count_nonzero((levels > scale.format.high + 0.5) | (levels < scale.format.low - 0.5))
-            used = np.minimum(scale.granularity.reduce(np.maximum, np.abs(levels)) / scale.format.high, 1)
-            unused = 1 - used[used > 0].mean() if used.any() else 0
-            percents = float(100 * clipped / levels.size), float(100 * unused)
-            drifts.append(Drift(layer.node.name, *percents, bool(scale.granularity.block)))
+    """How far each weight and each embedding table has moved from the scales that it is quantized with."""
+    weights = candidate.solution.weights
+    layers = [layer for layer in candidate.plan.quantized_layers(candidate.model) if layer.has_float_weight]
+    drifts = [_drift(layer.node.name, layer.weight, weights[layer.node.name].scale) for layer in layers]
+    nodes = candidate.model.nodes_by_name()
+    for name in candidate.plan.embeddings:
+        if name in candidate.frozen.weights:  # a tied one drifts with its layer
+            table = nodes[name].inputs[0].values
+            factors = weights[name].factors
+            drifts.append(_drift(name, table if factors is None else table / factors, weights[name].scale))
     return drifts
+
+
+def _drift(name: str, values: Array, scale: Scale) -> Drift:
+    levels = scale.in_levels(values)
+    clipped = np.count_nonzero((levels > scale.format.high + 0.5) | (levels < scale.format.low - 0.5))
+    used = np.minimum(scale.granularity.reduce(np.maximum, np.abs(levels)) / scale.format.high, 1)
+    unused = 1 - used[used > 0].mean() if used.any() else 0
+    return Drift(name, float(100 * clipped / levels.size), float(100 * unused), bool(scale.granularity.block))
+
+
+def _rewritten(prepared: Model, table: Table, rows: list[TableRow]) -> tuple[Model, dict[str, ChannelTransform]]:
+    """The model with the table's rewrites. Where one does not fit, the tensors that differ say more of why."""
+    try:
+        return apply_rewrites(prepared, table.rewrites)
+    except Error:
+        _require_same(table, prepared, _foreign(rows, prepared.tensors()), [])
+        raise
+
+
+def _foreign(rows: list[TableRow], tensors: Container[str]) -> list[str]:
+    return [row.name for row in rows if row.kind == "activation" and row.name not in tensors]
+
+
+def _without_inner_rows(model: Model, rows: list[TableRow], tensors: Container[str]) -> list[TableRow]:
+    """Without the rows of the tensors that `emit` adds inside an integer op, whose scales follow from the op.
+
+    None is in the model, and each is read by a hard gate or by an op with a uint8 constant that is no layer.
+    """
+    nodes = model.nodes()
+    with_constants = {name for row in rows if row.kind == "weight" and row.dtype == "uint8" for name in row.consumers}
+    integer_ops = with_constants - {node.name for node in nodes if node.kind in LAYER_OPS}
+    integer_ops |= {node.name for node in nodes if is_hard_gate(node)}
+    return [row for row in rows if row.name in tensors or integer_ops.isdisjoint(row.consumers)]
 
 
 def _inclusions(model: Model, rows: list[TableRow]) -> list[dict[str, object]]:
@@ -214,11 +266,18 @@ def _require_formats(table: Table, plan: Plan) -> None:
             )
 
 
-def _embedding_scales(model: Model, plan: Plan, rows: list[TableRow]) -> dict[str, Scale]:
-    """Those of the embedding tables that have a row of their own. A tied one has its layer's."""
-    nodes, own = model.nodes_by_name(), [x for x in rows if x.consumers and set(x.consumers) <= set(plan.embeddings)]
-    fitting = [x for x in own if x.axis == 0 and np.size(x.scale) == nodes[x.consumers[0]].inputs[0].dim(0)]
-    return {name: row.as_scale() for row in fitting for name in row.consumers if row.dtype == "int8"}
+def _embedding_rows(model: Model, plan: Plan, rows: list[TableRow]) -> dict[str, TableRow]:
+    """By lookup, the rows of the embedding tables that have their own. A tied one has its layer's."""
+    nodes = model.nodes_by_name()
+    found: dict[str, TableRow] = {}
+    for row in rows:
+        if not row.consumers or not set(row.consumers) <= set(plan.embeddings):
+            continue
+        length, width = nodes[row.consumers[0]].inputs[0].values.shape
+        has_columns = row.factors is None or len(row.factors) == width
+        if row.dtype == "int8" and row.axis == 0 and np.size(row.scale) == length and has_columns:
+            found |= dict.fromkeys(row.consumers, row)
+    return found
 
 
 def _within_target(scale: Scale, layer: Layer, recipe: Recipe) -> Scale:

@@ -8,7 +8,7 @@ from onnxq.formats.table import Table
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import INTEGER_LAYERS, QUANTIZER_OPS, layers_of
 from onnxq.pipeline.format_options import require_applicable, with_format_of
-from onnxq.pipeline.saved_scales import inherit_settings
+from onnxq.pipeline.saved_scales import inherit_settings, not_redone_warnings
 from onnxq.pipeline.unused_options import warning_for, without_other_targets, without_unused, without_unused_refinements
 from onnxq.recipe import Recipe, checked_recipe, formats_in, is_named, with_defaults
 from onnxq.targets import target_named
@@ -24,7 +24,7 @@ def settle_recipe(
     require_float_layers(source, recipe)
     recipe = _with_named_percentile(recipe, has_data) if table is None else recipe
     if table is not None:
-        recipe = inherit_settings(recipe, table)
+        recipe = inherit_settings(recipe, table, has_data)
     elif recipe.refresh_weight_scales:
         raise Error(
             "--refresh-weight-scales is about a table's scales, and got no table. Drop it, or apply a table with "
@@ -40,7 +40,7 @@ def settle_recipe(
     recipe, warnings = without_unused(asked, with_defaults(recipe, has_data, stays_wide), source, table)
     recipe, others = without_unused_refinements(asked, recipe, table, has_stats)
     recipe, for_target = without_other_targets(asked, recipe, source)
-    warnings += others + for_target
+    warnings += others + for_target + not_redone_warnings(asked, table, has_data)
     if has_data:
         return recipe, warnings
     warnings += _warnings_if_on(asked, ["set_aside"], "there is no --data to set samples aside from")

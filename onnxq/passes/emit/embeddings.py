@@ -1,6 +1,6 @@
 """Storing embedding tables as INT8, with a scale for each row.
 
-    ids ─┬─ Gather (levels) ─ Cast ─ Mul ─ Mul (a tied layer's smoothing, undone)
+    ids ─┬─ Gather (levels) ─ Cast ─ Mul ─ Mul (the smoothing of the columns, undone)
          └─ Gather (scales) ─────────┘
 
 Only the rows that are looked up become floats. Behind a DQ, onnxruntime would expand the whole table in every run.
@@ -32,7 +32,7 @@ def write_embeddings(model: Model, plan: Plan, solution: Solution, writer: Write
             steps = np.broadcast_to(weight.scale.step, len(table.values)).astype(np.float32)[:, None]
             stored[key] = levels, model.constant(f"{table.name}_scale", steps)
         writer.note(node, table, weight)
-        _look_up(model, node, *stored[key], tie.factors if tie is not None and layer is not None else None)
+        _look_up(model, node, *stored[key], weight.factors if tie is None or layer is None else tie.factors)
 
 
 def _rows_of(model: Model, layer: Node) -> Tensor:

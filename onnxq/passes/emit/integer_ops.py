@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxq.graph.gates import gate_line, is_hard_gate
-from onnxq.graph.integer_forms import INNER_MARK, constant_operand, is_spatial_mean, uint8_step
+from onnxq.graph.integer_forms import constant_operand, is_spatial_mean, uint8_step
 from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.integer_format import IntegerFormat
@@ -20,6 +20,7 @@ from onnxq.numerics.scale import Scale
 from onnxq.passes.emit.writer import Writer
 from onnxq.passes.solve import QuantizedWeight
 
+_INNER = "_integer_step"
 _UINT8 = IntegerFormat("uint8", 0, 255)
 
 
@@ -56,12 +57,12 @@ def _write_gate(model: Model, node: Node, writer: Writer) -> None:
         if is_last:
             node.op, node.attrs, node.inputs = op, {}, operands
             return node
-        result = model.variable(node.name + INNER_MARK, FLOAT32, data.shape)
+        result = model.variable(node.name + _INNER, FLOAT32, data.shape)
         return model.add(node.graph, op, operands, result).inputs[0]
 
     add = step("Add", [data], False)
     _write_constant(model, add, 1, np.array(intercept / slope, np.float32), writer)
-    ends = [model.constant(node.name + INNER_MARK, np.array(end, np.float32)) for end in (0, 1 / slope)]
+    ends = [model.constant(node.name + _INNER, np.array(end, np.float32)) for end in (0, 1 / slope)]
     clip = step("Clip", [add.outputs[0], *ends], is_last=slope == 1)
     if clip is node:
         return
@@ -74,7 +75,7 @@ def _write_gate(model: Model, node: Node, writer: Writer) -> None:
 
 def _write_constant(model: Model, node: Node, index: int, values: Array, writer: Writer) -> None:
     scale = _scale(uint8_step(values), 0 if values.max() > 0 else _UINT8.high)
-    node.set_input(index, model.constant(node.name + INNER_MARK, values))
+    node.set_input(index, model.constant(node.name + _INNER, values))
     writer.weight(node, index, QuantizedWeight(scale, scale.quantize(values)), as_pair=False)
 
 

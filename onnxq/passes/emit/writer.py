@@ -5,7 +5,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from onnxq.formats.table import TableRow
+from onnxq.formats.table import TableRow, numbers
 from onnxq.graph.ir import FLOAT32, Graph, Model, Node, Tensor
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.number_format import NumberFormat
@@ -70,7 +70,10 @@ class Writer:
     def _record(self, node: Node, tensor: Tensor, kind: str, scale: Scale, identified: object) -> None:
         if (key := (tensor, id(identified))) not in self._rows:  # holding `identified` keeps its id from being reused
             shape = list(tensor.values.shape) if kind == "weight" else None
-            self._rows[key] = (TableRow.of(tensor.origin or tensor.name, kind, scale, shape), {}, identified)
+            row = TableRow.of(tensor.origin or tensor.name, kind, scale, shape)
+            if isinstance(identified, QuantizedWeight) and identified.factors is not None:
+                row = replace(row, factors=numbers(identified.factors))
+            self._rows[key] = (row, {}, identified)
         self._rows[key][1][node.name] = None
 
     def _in_blocks(self, node: Node, tensor: Tensor, weight: QuantizedWeight) -> Tensor:

@@ -12,7 +12,7 @@ from itertools import filterfalse
 import numpy as np
 
 from onnxq.errors import Error
-from onnxq.graph.embeddings import embedding_lookups
+from onnxq.graph.embeddings import embedding_lookups, suits_int8
 from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
 from onnxq.graph.layers import COMPUTE_OPS, CONVOLUTIONS, LAYER_OPS, Layer, as_layer, is_activation
 from onnxq.graph.quantizers import dequantizer_of
@@ -200,10 +200,7 @@ def make_plan(
         for layer in layers
         if layer.has_float_weight
     }
-    lookups = (
-        [x.name for x in embedding_lookups(model) if choices.nodes.get(x, True)] if target.quantizes_tables else []
-    )
-    embeddings = [x for x in lookups if x not in kept_float and (within is None or x in within.embeddings)]
+    embeddings = _int8_lookups(model, choices, kept_float, within) if target.quantizes_tables else []
     excluded = frozenset(node.name for node, wanted in choices.nodes.items() if not wanted)
     float_inputs = _by_tensor({(x.node, 0): None for x in weight_only if (x.node, 0) not in sites}, nodes)
     return Plan(listed, by_tensor, scale_groups, weights, embeddings, excluded, float_inputs)
@@ -249,6 +246,15 @@ def require_effect(model: Model, recipe: Recipe, plan: Plan) -> None:
         sets_range = override.method or override.amax or override.activation_bits
         if override.tensor and sets_range and override.quantize is None and override.tensor not in plan.sites:
             raise Error(f"{override.label} has no effect: that is no activation with a quantizer. Add quantize = true")
+
+
+def _int8_lookups(model: Model, choices: UserChoices, kept_float: Reasons, within: Plan | None) -> list[str]:
+    """The Gathers whose table is to be INT8. One that INT8 would ruin stays float, unless the user asks for it."""
+    lookups = [node for node in embedding_lookups(model) if node.name not in kept_float]
+    lookups = [node for node in lookups if choices.nodes.get(node, True)]
+    if within is not None:
+        return [node.name for node in lookups if node.name in within.embeddings]
+    return [node.name for node in lookups if node in choices.nodes or suits_int8(node.inputs[0].values)]
 
 
 def _without_partners(
