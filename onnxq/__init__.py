@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from onnxq.data.options import Data
 from onnxq.errors import BudgetNotMet, Error
 from onnxq.recipe import Recipe
+from onnxq.telemetry import turn_off_telemetry
 
 if TYPE_CHECKING:
     from onnxq.api.benching import bench
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 __all__ = ["BudgetNotMet", "Data", "Error", "Quantized", "Recipe"]
 __all__ += ["bench", "calibrate", "check", "compare", "merge", "plan", "quantize", "sensitivity", "strip", "table"]
+
+turn_off_telemetry()  # here, as a command, a script and a cluster's worker all import this before onnxruntime
 
 # Each loads on first use, so that `onnxq --help` imports neither onnxruntime nor scipy.
 _HOMES = {

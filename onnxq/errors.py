@@ -1,7 +1,16 @@
-"""The one exception that onnxq raises on purpose, and helpers for its wording."""
+"""The exceptions that onnxq raises on purpose, and helpers for their wording."""
 
 import difflib
+import errno
+import re
 from collections.abc import Iterable
+
+# How C++, onnxruntime's arenas, CUDA, protobuf, the loader and the start of a thread each say it.
+_NO_MEMORY = re.compile(
+    r"bad.alloc|failed to allocate|cannot allocate memory|out of memory|ALLOC_FAILED|arena alloc failed"
+    r"|is smaller than requested bytes|failed to map segment|can't start new thread|pthread_create failed",
+    re.IGNORECASE,
+)
 
 
 class Error(Exception):
@@ -10,6 +19,32 @@ class Error(Exception):
 
 class BudgetNotMet(Error):
     """No choice of quantized layers is accurate enough, or fast enough for `tune`. The message has the best figure."""
+
+
+class Breakdown(Error):
+    """A process that onnxq relies on failed, through no fault of the input."""
+
+
+def says_no_memory(text: str) -> bool:
+    """Whether a library's message is that of a failed allocation."""
+    return _NO_MEMORY.search(text) is not None
+
+
+def memory_failure(failure: BaseException | None) -> BaseException | None:
+    """The exception that tells of a lack of memory, among this one and those that led to it."""
+    while failure is not None:
+        if isinstance(failure, MemoryError) or getattr(failure, "errno", None) == errno.ENOMEM:
+            return failure
+        if not isinstance(failure, Error) and says_no_memory(str(failure)):
+            return failure
+        failure = failure.__cause__ or failure.__context__
+    return None
+
+
+def raise_if_out_of_memory(cause: BaseException) -> None:
+    """Keep a lack of memory from becoming an `Error`, which blames the input, and which some callers pass over."""
+    if found := memory_failure(cause):
+        raise MemoryError(one_line(found)) from cause
 
 
 def nearest(name: str, known: Iterable[str], most: int = 3) -> str:

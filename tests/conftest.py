@@ -3,6 +3,7 @@ import onnx
 import pytest
 from hypothesis import HealthCheck, settings
 
+import onnxq  # noqa: F401  (it turns onnxruntime's telemetry off, before any test loads that)
 from tests import nets
 
 settings.register_profile(

@@ -12,7 +12,7 @@ import onnx
 import onnxruntime as ort
 from onnx import helper, parser
 
-from onnxq.errors import Error, one_line, quoted
+from onnxq.errors import Error, one_line, quoted, raise_if_out_of_memory
 from onnxq.files import PathLike
 from onnxq.graph.ir import FLOAT16, Model, Node
 from onnxq.graph.layers import RANDOM_OPS
@@ -23,6 +23,9 @@ from onnxq.numerics.arrays import Array
 
 Feed = Mapping[str, Any]
 _CPU = "CPUExecutionProvider"
+_CUDA = "CUDAExecutionProvider"
+_ON_CUDA = (_CUDA, "TensorrtExecutionProvider")
+_INSTALL_CUDA = "pip install 'onnxruntime-gpu[cuda,cudnn]'"
 EXACT_OPTION = "session.disable_quant_qdq"
 _WRONG_FOR_FP8 = ["ReluQuantRewrite", "ClipQuantRewrite"]  # they take a zero point of 0 for the lowest level
 _FATAL_ONLY = 4  # failures reach the user as one Error, not also as a log line
@@ -50,7 +53,7 @@ class Runtime:
         if wanted not in available:
             raise Error(
                 f"provider: got {provider!r}, expected one that this onnxruntime has: {quoted(available.values())}. "
-                "For CUDA, run `pip uninstall -y onnxruntime onnxruntime-gpu` and then `pip install onnxruntime-gpu`: "
+                f"For CUDA, run `pip uninstall -y onnxruntime onnxruntime-gpu` and then `{_INSTALL_CUDA}`: "
                 "the two packages overwrite each other"
             )
         paths = [op_library] if isinstance(op_library, str | os.PathLike) else op_library or []
@@ -89,6 +92,7 @@ class Session:
                 given = {name: values[name] for name in inputs if name in values}
                 values.update(zip(outputs, session.run(outputs, given), strict=True))
         except Exception as cause:
+            raise_if_out_of_memory(cause)
             raise Error(
                 f"{self._label} fails on {origin}: {one_line(cause)}. Check that the data is what the model takes"
             ) from cause
@@ -110,17 +114,20 @@ class Session:
         # onnxruntime reads these in place while it builds the session, so they must outlive that.
         values = [_ort_value(array) for array in arrays.values()]
         options.add_external_initializers(list(arrays), values)
+        content = proto.SerializeToString()
+        provider = _provider(runtime.provider, self._exact)
         try:
-            content = proto.SerializeToString()
             session = ort.InferenceSession(
-                content, options, providers=[runtime.provider], enable_fallback=False, disabled_optimizers=skipped
+                content, options, providers=[provider], enable_fallback=False, disabled_optimizers=skipped
             )
         except Exception as cause:  # onnxruntime's exceptions share no base but this one
+            raise_if_out_of_memory(cause)
             custom = "is not a registered function/op" in str(cause)
             fix = "Give the library that holds the op with --op-library" if custom else "Export the model again"
             raise Error(f"onnxruntime cannot load {self._label}: {one_line(cause)}. {fix}") from cause
         if runtime.provider not in session.get_providers():
-            raise Error(f"provider: {runtime.provider} did not start. Check its drivers and libraries")
+            fix = f". CUDA's come with `{_INSTALL_CUDA}`" if runtime.provider in _ON_CUDA else ""
+            raise Error(f"provider: {runtime.provider} did not start. Check its drivers and libraries{fix}")
         return session, [x.name for x in model.graph.inputs], [x.name for x in model.graph.outputs]
 
 
@@ -134,6 +141,19 @@ def highest_opset() -> int:
 def highest_ir_version() -> int:
     """The latest IR version that this onnxruntime loads."""
     return next(version for version in range(onnx.IR_VERSION, 0, -1) if _loads(13, version))
+
+
+def _provider(name: str, exact: bool) -> tuple[str, dict[str, str]]:
+    """A provider with its options. By default CUDA's rounds the operands of FP32 products to TF32's 10 bits."""
+    if name in _ON_CUDA:
+        _load_cuda_libraries()
+    return name, {"use_tf32": "0"} if exact and name == _CUDA else {}
+
+
+@cache
+def _load_cuda_libraries() -> None:
+    """Those that pip installed are not on the loader's path."""
+    ort.preload_dlls()
 
 
 def _ort_value(values: Array) -> Any:
@@ -216,6 +236,7 @@ def _loads(opset: int, ir_version: int) -> bool:
     try:
         options = _options(Runtime(), optimized=False)
         ort.InferenceSession(proto.SerializeToString(), options, providers=[_CPU], enable_fallback=False)
-    except Exception:
+    except Exception as cause:
+        raise_if_out_of_memory(cause)
         return False
     return True
