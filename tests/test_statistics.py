@@ -1,6 +1,7 @@
 """Statistics files, shards and clusters give exactly the scales of one run."""
 
 import logging
+import os
 from itertools import permutations
 from pathlib import Path
 
@@ -91,25 +92,40 @@ def test_per_token_scales_and_rotations_on_a_cluster(folder, scheduler):
 
 
 DYING = """
-import multiprocessing, os, pathlib, signal
+import os, pathlib, signal
 import numpy as np
 
 def load_data():
     folder = pathlib.Path(__file__).parent
     for index, image in enumerate(np.load(folder / "d.npy")):
-        if index == 16 and multiprocessing.parent_process() is not None and not (folder / "killed").exists():
-            (folder / "killed").touch()
+        if index == 16 and (folder / f"doomed{os.getpid()}").exists():
+            (folder / f"doomed{os.getpid()}").unlink()
             os.kill(os.getpid(), signal.SIGKILL)
         yield {"x": image[None]}
 """
 
 
-def test_a_worker_killed_halfway(folder, scheduler):
+def test_every_worker_killed_halfway_with_its_copy_of_the_model(folder, scheduler):
+    from distributed import Client
+
     Path("dying.py").write_text(DYING)
+    with Client(scheduler, set_as_default=False) as client:
+        for process in client.run(os.getpid).values():
+            Path(f"doomed{process}").touch()
     stats = onnxq.calibrate("m.onnx", "dying.py", scheduler=scheduler)
-    assert Path("killed").exists()
+    assert not list(folder.glob("doomed*"))
     assert stats.samples == 32
     assert scales(quantize("m.onnx", stats=stats, method="kl")) == scales(quantize("m.onnx", "d.npy", method="kl"))
+
+
+def test_a_worker_with_no_memory_left_gives_status_3(folder, scheduler):
+    Path("greedy.py").write_text(
+        DYING.replace(
+            '(folder / f"doomed{os.getpid()}").exists()', f"os.getpid() != {os.getpid()} and np.ones(1 << 58)"
+        )
+    )
+    assert "memory ran out" in cli("calibrate m.onnx --data greedy.py -o m.stats --scheduler", scheduler, status=3)
+    assert not Path("m.stats").exists()
 
 
 def varied(alpha=1.0, slope=0.1, inner=0.1, opset=17, shape=(32, 1), number="1", swapped=False):

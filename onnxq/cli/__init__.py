@@ -1,6 +1,5 @@
 """The `onnxq` command. It only parses, calls the API and prints."""
 
-import errno
 import signal
 import sys
 import threading
@@ -9,38 +8,47 @@ from typing import Any
 
 import click
 
+from onnxq.cli.failures import explained
 from onnxq.cli.inspecting import bench, check, compare, plan, sensitivity
+from onnxq.cli.limits import load_scipy_while_there_is_room
 from onnxq.cli.quantizing import demo, quantize
 from onnxq.cli.scales import calibrate, merge, strip, table
-from onnxq.errors import BudgetNotMet, Error, printable
-from onnxq.files import FULL_DISK
+from onnxq.cli.supervisor import STOP_SIGNALS, supervised
+from onnxq.errors import printable
 
-_FAILED, _WRONG_INPUT, _INTERRUPTED, _TERMINATED = 1, 2, 130, 143
+_INTERRUPTED, _TERMINATED = 130, 143
 
 
 class _Terminated(KeyboardInterrupt):
     """SIGTERM as an exception, so that temporary files are removed as they are after Ctrl-C."""
 
 
-def _terminate(*_: object) -> None:
-    raise _Terminated
+def _stop(number: int, _: object) -> None:
+    # A signal to the whole group comes again from the supervisor, and must not cut the cleaning up short.
+    for one in STOP_SIGNALS:
+        signal.signal(one, lambda *_: None)
+    raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
 
 class _Commands(click.Group):
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        command = partial(super().__call__, *arguments, **options)
+        is_program = not arguments and not options  # a caller in Python keeps its own process
+        return supervised(command) if is_program else command()
+
     def invoke(self, context: click.Context) -> Any:
         if threading.current_thread() is threading.main_thread():
-            context.call_on_close(partial(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _terminate)))
+            for number in STOP_SIGNALS:
+                context.call_on_close(partial(signal.signal, number, signal.signal(number, _stop)))
         try:
+            load_scipy_while_there_is_room()
             return super().invoke(context)
-        except Error as refusal:
-            click.echo(f"Error: {printable(refusal)}", err=True)
-            sys.exit(_FAILED if isinstance(refusal, BudgetNotMet) else _WRONG_INPUT)
-        except OSError as cause:
-            if cause.errno not in (*FULL_DISK, errno.ENAMETOOLONG):
-                raise
-            fix = "Free some space, or set TMPDIR to a larger disk" if cause.errno in FULL_DISK else "Use a shorter one"
-            click.echo(printable(f"Error: {cause.filename or 'a file'}: {cause.strerror}. {fix}"), err=True)
-            sys.exit(_WRONG_INPUT)
+        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception as failure:
+            message, status = explained(failure)
+            click.echo(f"Error: {printable(message)}", err=True)
+            sys.exit(status)
         except KeyboardInterrupt as interrupt:
             click.echo("Interrupted. Nothing was written.", err=True)
             sys.exit(_TERMINATED if isinstance(interrupt, _Terminated) else _INTERRUPTED)
@@ -55,5 +63,6 @@ class _Commands(click.Group):
 def main() -> None:
     """Quantize ONNX models to INT8, FP8 or INT4 for TensorRT.
 
-    Exit status: 0 done, 1 a gate or a check failed, 2 wrong usage or input.
+    Exit status: 0 done; 1 a gate or a check failed, or the verdict is under --min-verdict; 2 wrong usage or input;
+    3 onnxq itself failed, or memory ran out.
     """

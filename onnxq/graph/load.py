@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from onnxq.errors import Error
+from onnxq.errors import Error, raise_if_out_of_memory
 from onnxq.files import PathLike
 from onnxq.graph.from_proto import copy_without, from_proto
 from onnxq.graph.ir import Model
@@ -83,8 +83,10 @@ def _parse(path: Path) -> tuple[onnx.ModelProto, mmap.mmap | bytes]:
             raise Error(f"{path}: got over 2 GB, expected at most that in one ONNX file. Export it with external data")
         proto = parse_without_weights(memoryview(content))
     except OSError as cause:
+        raise_if_out_of_memory(cause)
         raise Error(f"{path}: {cause.strerror}; expected an ONNX model file") from cause
-    except DecodeError:
+    except DecodeError as cause:
+        raise_if_out_of_memory(cause)
         proto = onnx.ModelProto()
     if not proto.graph.output or not proto.opset_import:
         found = "a truncated or damaged file, or another format" if head else "an empty file"
@@ -130,6 +132,7 @@ class _Sidecars:
                     empty = not path.stat().st_size
                     self.mapped[path] = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             except OSError as cause:
+                raise_if_out_of_memory(cause)
                 raise Error(
                     f"{self._label}: its weights are in the sidecar {path}: {cause.strerror}. Put it beside the model"
                 ) from cause

@@ -6,6 +6,7 @@ from typing import Any
 import onnx
 from onnx import helper, shape_inference
 
+from onnxq.errors import raise_if_out_of_memory
 from onnxq.graph.from_proto import copy_without, type_and_shape
 from onnxq.graph.ir import Model, Shape, Tensor, Variable
 from onnxq.graph.to_proto import skeleton
@@ -21,7 +22,8 @@ def inferred_types(model: Model) -> dict[Tensor, tuple[Any, Shape | None]]:
     """The type and the shape that onnx infers for each tensor that a node makes."""
     try:
         inferred = shape_inference.infer_shapes(skeleton(model, as_declared=False)[0], data_prop=True)
-    except (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError):
+    except (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError) as cause:
+        raise_if_out_of_memory(cause)
         return {}
     tensors = {k: x for k, x in model.tensors().items() if isinstance(x, Variable) and x not in model.graph.inputs}
     return {tensors[info.name]: type_and_shape(info) for info in _value_infos(inferred.graph) if info.name in tensors}

@@ -6,17 +6,19 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 from onnxq.data.profile import DataProfile
 from onnxq.data.samples import Samples, Selection
-from onnxq.errors import Error, one_line
+from onnxq.errors import Breakdown, Error, one_line
 from onnxq.progress import bar
 from onnxq.runtime.executor import Executor, Job, Merged
 from onnxq.runtime.session import Runtime
 
 _TASKS_PER_WORKER = 2  # each starts a session, and a lost worker loses one
+_MOST_RESENDS = 3
 _CORES_PER_LOCAL_WORKER = 4
 _LOCAL = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL, "memory_limit": 0}
 _CONNECT_SECONDS, _WORKER_SECONDS = 10, 60
@@ -54,16 +56,35 @@ class DaskExecutor(Executor):
         """The task's result for each share, in order, so that sums repeat exactly. `shared` is sent once."""
         from distributed import CancelledError, KilledWorker
 
+        parcel = _Parcel((shared, replace(self.runtime, threads=self.worker_threads)))
         try:
-            parcel = _Parcel((shared, replace(self.runtime, threads=self.worker_threads)))
-            (sent,) = self.client.scatter([parcel], broadcast=True, hash=False)
-            futures = [self.client.submit(_opened, task, sent, _Parcel(share), pure=False) for share in shares]
-            for _ in bar("on the cluster", "tasks", range(len(futures))):
-                yield futures.pop(0).result()
+            futures = self._submitted(task, parcel, shares)
+            for index in bar("on the cluster", "tasks", range(len(shares))):
+                for resends in range(_MOST_RESENDS + 1):
+                    try:
+                        result = futures.pop(0).result()
+                        break
+                    except CancelledError:  # Dask runs a lost task again, unless the parcel's last copy went with it
+                        if resends == _MOST_RESENDS:
+                            raise
+                        futures = self._submitted(task, parcel, shares[index:])
+                yield result
         except (KilledWorker, CancelledError, OSError) as cause:
-            raise Error(
+            raise Breakdown(
                 f"the cluster could not finish: {one_line(cause)}. Check its workers' memory and logs"
             ) from cause
+
+    def _submitted(self, task: Callable[..., Any], parcel: "_Parcel", shares: Sequence[Any]) -> list[Any]:
+        self.client.wait_for_workers(1, timeout=_WORKER_SECONDS)
+        (sent,) = self.client.scatter([parcel], hash=False)
+        # Left to itself, Dask would queue the tasks on the one worker that holds the parcel.
+        workers = cycle([[worker] for worker in self.client.nthreads()] or [None])
+        return [
+            self.client.submit(
+                _opened, task, sent, _Parcel(share), pure=False, workers=preferred, allow_other_workers=bool(preferred)
+            )
+            for share, preferred in zip(shares, workers, strict=False)
+        ]
 
 
 class _Parcel:

@@ -8,8 +8,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxq.errors import Error, one_line
+from onnxq.errors import Breakdown, Error, one_line, says_no_memory
 from onnxq.formats.build_profile import BuildProfile
+from onnxq.runtime.tensorrt_child import REFUSED
+
+_NOT_THE_MODEL = (1, -9)  # an exception in Python, and the SIGKILL of a system that is out of memory
 
 
 @dataclass(frozen=True)
@@ -44,5 +47,14 @@ def build(path: Path, profile: BuildProfile, gpu: str) -> Build:
         run = subprocess.run(command, input=json.dumps(request).encode(), cwd=folder, capture_output=True, check=False)
         if run.returncode == 0:
             return Build(None, plan.read_text(encoding="utf-8"))
-    said = one_line((run.stderr + run.stdout).decode(errors="replace"))
-    return Build(said if run.returncode == 1 else f"the builder crashed (status {run.returncode}): {said}")
+    log = (run.stderr + run.stdout).decode(errors="replace")
+    if says_no_memory(log) or "MemoryError" in log:
+        raise MemoryError(f"in TensorRT-RTX: {one_line(log)}")
+    if run.returncode in _NOT_THE_MODEL:
+        raise Breakdown(
+            f"TensorRT-RTX could not run (status {run.returncode}): {one_line(log[-400:])}. "
+            "Check that it is installed whole, and has enough memory"
+        )
+    # The parser first prints the node that it failed on, which would crowd out the reason.
+    said = one_line(log[max(log.find("ERROR: "), 0) :])
+    return Build(said if run.returncode == REFUSED else f"the builder crashed (status {run.returncode}): {said}")

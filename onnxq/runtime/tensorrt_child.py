@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+REFUSED = 4
+"""The status where it does not build. Python gives 1 for its own failures."""
+
 
 def main() -> int:
     """Build the model that stdin names, write the kernel plan that the builder logs, and return the exit status."""
@@ -24,7 +27,7 @@ def main() -> int:
     network = builder.create_network(0)
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(request["path"]):
-        return 1
+        return REFUSED
     profile = builder.create_optimization_profile()
     for tensor in map(network.get_input, range(network.num_inputs)):
         if tensor.is_shape_tensor and tensor.name in request["values"]:
@@ -38,7 +41,7 @@ def main() -> int:
     config.profiling_verbosity, config.num_compute_capabilities = trt.ProfilingVerbosity.DETAILED, 1
     config.set_compute_capability(getattr(trt.ComputeCapability, request["gpu"].upper()), 0)
     if builder.build_serialized_network(network, config) is None:
-        return 1
+        return REFUSED
     Path(request["plan"]).write_text("\n".join(plans), encoding="utf-8")
     return 0
 
