@@ -15,8 +15,8 @@ import onnxq
 from onnxq.api import benching
 from onnxq.evaluation.speed import in_turns
 from onnxq.numerics.intervals import median_ratio
-from tests.helpers import cli, error_db, quantize, run
-from tests.nets import Net, mlp, normal
+from tests.helpers import cli, error_db, quantize, run, sqnr
+from tests.nets import Net, mlp, normal, value
 
 
 @pytest.fixture(autouse=True)
@@ -146,10 +146,44 @@ def test_an_engine_that_is_worse_than_the_simulation_gets_a_warning(trtexec):
     json.dumps(result.to_json(), allow_nan=False)
 
 
-def test_a_failed_build_shows_tensorrts_reason(trtexec):
+@pytest.mark.parametrize(
+    ("output", "reason"),
+    [
+        ("unbuildable", "Could not find any implementation for node unbuildable"),
+        ("unparsable", r"In function parse: \[6\] Assertion failed: the real reason$"),
+    ],
+)
+def test_a_failed_build_shows_tensorrts_reason(trtexec, output, reason):
     trtexec("110100")
-    with pytest.raises(onnxq.Error, match="Could not find any implementation for node unbuildable"):
-        onnxq.bench(*[wide_ranged("unbuildable")] * 2, DATA, runtime="trtexec")
+    with pytest.raises(onnxq.Error, match=reason):
+        onnxq.bench(*[wide_ranged(output)] * 2, DATA, runtime="trtexec")
+
+
+@pytest.mark.parametrize("version", ["8601", "100300", "110100"])
+def test_inputs_and_outputs_of_every_kind(trtexec, tmp_path, monkeypatch, version):
+    trtexec(version)
+    monkeypatch.setattr("onnxq.pipeline.engines.FEWEST_TURNS", 1)
+    net = Net()
+    x = net.op("Cast", net.input([8, 32], dtype=np.float64), to=onnx.TensorProto.FLOAT)
+    y = net.op("Reshape", net.dense(x), net.input([2], "sizes", np.int64), out="y")
+    every_byte = net.op("Cast", net.input([256], "bytes"), to=onnx.TensorProto.UINT8, out="pixels")
+    found = net.op("NonZero", net.op("Greater", x, 0.0), out="found")
+    best = net.op("TopK", y, [3], out=["best", "places"])[0]
+    source = net.model(y, value(every_byte, None, np.uint8), value(found, None, np.int64), best)
+    feed = {"x": normal(8, 32).astype(float), "sizes": np.array([4, 64]), "bytes": np.arange(256, dtype=np.float32)}
+    model = quantize(source, [feed], method="max", target="tensorrt8" if version == "8601" else "tensorrt").model
+    result = onnxq.bench(source, model, [feed], runtime="trtexec")
+    figures = {output.name: output.sqnr_db for output in result.outputs}
+    assert figures["y"] == pytest.approx(sqnr(run(source, feed)[0], run(model, feed)[0]), abs=0.1)
+    assert figures["pixels"] > 100
+    if version == "110100":
+        assert (figures["found"] > 100, result.warnings) == (True, [])
+    else:
+        assert "found" not in figures
+        assert ["no values for 'found'" in warning for warning in result.warnings] == [True]
+    if version == "8601":
+        top = next(node for node in onnx.load(tmp_path / "fp16.onnx").graph.node if node.op_type == "TopK")
+        assert f"{top.name}:fp32+int32" in json.loads((tmp_path / "fp16.json").read_text())["layerOutputTypes"]
 
 
 def test_an_old_trtexec_is_refused(trtexec):

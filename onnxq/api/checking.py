@@ -42,5 +42,7 @@ def check(
     if not build:
         return result
     tried = try_build(source, shapes or {}, gpu or DEFAULT_GPU)
+    if tried.built and rules.name == "tensorrt":  # the parser itself knows its ops best
+        findings = [replace(one, severity="warning") if one.rule == "op" else one for one in findings]
     findings = sorted([*tried.findings, *findings], key=lambda finding: finding.severity)
     return replace(result, findings=findings, built=tried.built, kernels=tried.kernels)

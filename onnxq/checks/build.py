@@ -14,7 +14,7 @@ from onnxq.graph.cut import before
 from onnxq.graph.ir import Model
 from onnxq.graph.quantizers import quantizer_formats
 from onnxq.graph.save import model_writers
-from onnxq.graph.shape_inputs import shape_inputs
+from onnxq.graph.shape_inputs import shape_inputs, value_count
 from onnxq.graph.shapes import shape_text, shapes_conflict
 from onnxq.passes.prepare import for_inspection
 from onnxq.results.findings import Finding, KernelPlan, error, warning
@@ -70,7 +70,7 @@ def require_fitting(model: Model, shapes: Shapes) -> None:
         if name not in inputs:
             raise Error(f"--shape {name!r} is no input of {model.label}. The nearest: {nearest(name, inputs)}")
         if inputs[name] in setting:
-            if len(shape) != (count := inputs[name].dim(0) or 1):
+            if len(shape) != (count := value_count(inputs[name])):
                 raise Error(f"--shape {name!r} sets a shape: got {len(shape)} values for it, expected {count}")
         elif shapes_conflict(shape, inputs[name].shape):
             raise Error(f"--shape {name!r}: got {shape_text(shape)}, expected {shape_text(inputs[name].shape)}")
@@ -88,7 +88,7 @@ def _profile(model: Model, shapes: Shapes) -> BuildProfile:
     recorded, setting = build_profile(model), {tensor.name for tensor in shape_inputs(model)}
     if tensor := next((one for one in recorded.unknown if one.name not in shapes), None):
         is_setting = tensor.name in setting
-        lengths = [None] * (tensor.dim(0) or 1) if is_setting else map(tensor.dim, range(tensor.rank or 0))
+        lengths = [None] * value_count(tensor) if is_setting else map(tensor.dim, range(tensor.rank or 0))
         raise Error(
             f"input {tensor.name!r} is {shape_text(tensor.shape)}, and the builder needs its "
             f"{'values' if is_setting else 'size'}. "

@@ -2,11 +2,12 @@
 
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxq.data.batch import Batch
 from onnxq.data.profile import DataProfile
@@ -17,7 +18,7 @@ from onnxq.evaluation.speed import FEWEST_TURNS, in_turns, speed_of
 from onnxq.files import write_together
 from onnxq.formats.build_profile import BuildProfile, build_profile
 from onnxq.formats.metadata import read_metadata
-from onnxq.graph.ir import Model
+from onnxq.graph.ir import Model, redirect
 from onnxq.graph.quantizers import quantizer_formats
 from onnxq.graph.recurrent import shield_recurrent_ops
 from onnxq.graph.save import model_writers
@@ -32,7 +33,7 @@ from onnxq.pipeline.boundary import Cut
 from onnxq.recipe import Recipe, with_defaults
 from onnxq.results.speed import EngineOutput, Speed
 from onnxq.runtime.session import Runtime, Session
-from onnxq.runtime.trtexec import Trtexec
+from onnxq.runtime.trtexec import FIRST_WITH_INT64, FIRST_WITH_INT64_SHAPES, Trtexec
 from onnxq.targets.tensorrt_ops import Version, version_text
 from onnxq.targets.trtexec import profile_flags
 
@@ -48,6 +49,7 @@ class _Engine:
     name: str
     profile: BuildProfile
     batches: Sequence[Batch]
+    uint8_outputs: Sequence[str]
     outputs: dict[int, dict[str, Array]] = field(default_factory=dict)
 
     def turn(self, number: int) -> float:
@@ -56,8 +58,11 @@ class _Engine:
         # An input that sets a shape is given by its values, among the shapes.
         shapes = {x: feed[x].shape for x in self.profile.shapes} | {x: feed[x].ravel() for x in self.profile.values}
         inputs = {name: values for name, values in feed.items() if name not in self.profile.values}
-        milliseconds, self.outputs[index] = self.trtexec.run(self.name, shapes, inputs)
+        milliseconds, self.outputs[index] = self.trtexec.run(self.name, shapes, inputs, self.uint8_outputs)
         return milliseconds
+
+    def has_printed(self, output: str) -> bool:
+        return all(output in values for values in self.outputs.values())
 
 
 def time_engines(fp32: Cut, other: Cut, samples: Samples, batches: Sequence[Batch], runtime: Runtime) -> Speed:
@@ -72,20 +77,24 @@ def time_engines(fp32: Cut, other: Cut, samples: Samples, batches: Sequence[Batc
     if profile.unknown or not all(isinstance(x, np.ndarray) for x in batches[0].feed.values()):
         raise Error("TensorRT takes only tensors, and this model has other inputs. Use --runtime onnxruntime")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        trtexec = Trtexec(folder)
+        trtexec = Trtexec(Path(scratch))
         flags = _quantized_flags(quantized, trtexec.version)
-        path = quantized.files[0].absolute() if quantized.files else _saved(quantized, folder / "quantized.onnx")
-        trtexec.build(path, "quantized", [*flags, *profile_flags(profile)])
+        second = _built(trtexec, "quantized", quantized, flags, profile, batches)
         baseline, flags = half_baseline(source, samples, runtime, trtexec.version)
-        trtexec.build(_saved(fp32.rejoined(baseline), folder / "fp16.onnx"), "fp16", [*flags, *profile_flags(profile)])
-        first = _Engine(trtexec, "fp16", profile, [retyped(batch, fp32.source) for batch in batches])
-        second = _Engine(trtexec, "quantized", profile, [retyped(batch, quantized) for batch in batches])
+        first = _built(trtexec, "fp16", replace(fp32.rejoined(baseline), files=[]), flags, profile, batches)
         times = in_turns(first.turn, second.turn, max(len(batches), FEWEST_TURNS))
     # What follows a plugin has no FP32 result to be compared with.
-    outputs = [] if fp32.ops else _errors(source, runnable(other.front), batches, first, second, runtime)
+    twins = {} if fp32.ops else paired_outputs(source, other.front)
+    printed = {name: twin for name, twin in twins.items() if first.has_printed(name) and second.has_printed(twin)}
+    outputs = _errors(source, runnable(other.front), printed, batches, first, second, runtime) if printed else []
+    warnings = _warnings(outputs, quantized, trtexec.version)
+    if unprinted := [name for name in twins if name not in printed]:
+        warnings.append(
+            f"trtexec printed no values for {quoted(unprinted)}, so the engines were not checked there. "
+            "Where the data decides an output's shape, that takes TensorRT 10.4 or later"
+        )
     speed = speed_of("trtexec", f"TensorRT {version_text(trtexec.version)}", "fp16", times, batches[0].count)
-    return replace(speed, outputs=outputs, warnings=_warnings(outputs, quantized, trtexec.version))
+    return replace(speed, outputs=outputs, warnings=warnings)
 
 
 def _quantized_flags(model: Model, version: Version) -> list[str]:
@@ -110,28 +119,56 @@ def half_baseline(source: Model, samples: Samples, runtime: Runtime, version: Ve
     for node in spared:
         node.name = model.names.fresh("wide")  # the flags cannot hold every name
     layers = ",".join(f"{node.name}:fp32" for node in spared)
-    guards = ["--precisionConstraints=obey", f"--layerPrecisions={layers}", f"--layerOutputTypes={layers}"]
+    # One type would be set on all of a layer's outputs, and TopK's indices refuse it.
+    results = ",".join(f"{node.name}:{'fp32+int32' if node.kind == 'TopK' else 'fp32'}" for node in spared)
+    guards = ["--precisionConstraints=obey", f"--layerPrecisions={layers}", f"--layerOutputTypes={results}"]
     return model, ["--fp16", *(guards if spared else [])]
 
 
-def _saved(model: Model, path: Path) -> Path:
-    write_together(model_writers(model, path))
-    return path
+def _built(
+    trtexec: Trtexec, name: str, model: Model, flags: Sequence[str], profile: BuildProfile, batches: Sequence[Batch]
+) -> _Engine:
+    """A model's engine, from its own file where it has one that trtexec can feed."""
+    batches = [retyped(batch, model) for batch in batches]
+    if profile.values and FIRST_WITH_INT64 <= trtexec.version < FIRST_WITH_INT64_SHAPES:
+        model = _with_int32_inputs(model, profile.values)
+    path = model.files[0].absolute() if model.files else trtexec.folder / f"{name}.onnx"
+    if not model.files:
+        write_together(model_writers(model, path))
+    trtexec.build(path, name, [*flags, *profile_flags(profile)])
+    uint8_outputs = [tensor.name for tensor in model.graph.outputs if tensor.dtype == np.uint8]
+    return _Engine(trtexec, name, profile, batches, uint8_outputs)
+
+
+def _with_int32_inputs(model: Model, names: Container[str]) -> Model:
+    model = replace(model.copy(), files=[])
+    for tensor in model.graph.inputs:
+        if tensor.name in names and tensor.dtype == np.int64:
+            wide = model.variable(f"{tensor.name}_int64", tensor.dtype, tensor.shape)
+            redirect(tensor, wide)
+            tensor.dtype = np.dtype(np.int32)
+            tensor.declared = None
+            model.add(model.graph, "Cast", [tensor], wide, to=TensorProto.INT64)
+    return model
 
 
 def _errors(
-    source: Model, quantized: Model, batches: Sequence[Batch], first: _Engine, second: _Engine, runtime: Runtime
+    source: Model,
+    quantized: Model,
+    twins: Mapping[str, str],
+    batches: Sequence[Batch],
+    first: _Engine,
+    second: _Engine,
+    runtime: Runtime,
 ) -> list[EngineOutput]:
-    twins, sessions = paired_outputs(source, quantized), [Session(model, runtime) for model in (source, quantized)]
+    sessions = [Session(model, runtime) for model in (source, quantized)]
     sums = {name: (ErrorSums(), ErrorSums(), ErrorSums()) for name in twins}
     for index, batch in enumerate(batches):
         wanted, simulated = sessions[0].run(batch.feed), sessions[1].run(retyped(batch, quantized).feed)
         for name, twin in twins.items():
             want = as_array(wanted[name])
-            results = second.outputs[index].get(twin), first.outputs[index].get(name), as_array(simulated[twin])
+            results = second.outputs[index][twin], first.outputs[index][name], as_array(simulated[twin])
             for total, got in zip(sums[name], results, strict=True):
-                if got is None:
-                    raise Error(f"trtexec wrote no values for the output {name!r}. Check the engine by hand")
                 total.add(want, got) if got.size == want.size else total.merge(ErrorSums(noise=math.inf))
     return [EngineOutput(name, *(total.sqnr_db for total in totals)) for name, totals in sums.items()]
 

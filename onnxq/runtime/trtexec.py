@@ -4,21 +4,25 @@ import json
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from onnxq.errors import Error, one_line
+from onnxq.errors import Error, one_line, says_no_memory
 from onnxq.numerics.arrays import Array
+from onnxq.runtime.trtexec_files import failure_reason, read_outputs
 from onnxq.targets.tensorrt_ops import Version, version_text
 from onnxq.targets.trtexec import shapes_spec, spec_name
 
-_OLDEST, _FIRST_WITH_INT64 = (8, 6), (9, 0)
+_OLDEST = (8, 6)
+FIRST_WITH_INT64 = (9, 0)
+FIRST_WITH_INT64_SHAPES = (10, 12)
+"""Before it, trtexec hands int32 values to an int64 input that sets a shape."""
+_FIRST_TO_PRINT_UINT8 = (10, 16)
+_FIRST_WITH_GRAPHS = (11, 0)
 _TIMING = ("--warmUp=200", "--duration=1")
-# Its outputs' file is no valid JSON where a value is not finite, or where the data decides a shape.
-_OUTPUT = re.compile(r'"name"\s*:\s*"(.*?)"\s*,\s*"dimensions".*?"values"\s*:\s*\[(.*?)\]', re.DOTALL)
-_FINAL_SHAPE = re.compile(r"Final shape is .*? allocator\.")
+_WITHOUT_LAUNCH_TIME = ("--useCudaGraph", "--useSpinWait")  # the defaults from 11 on
 
 
 class Trtexec:
@@ -30,7 +34,8 @@ class Trtexec:
                 "--runtime trtexec needs TensorRT's trtexec, which is not on the PATH. Add its folder, which is "
                 "/usr/src/tensorrt/bin on a Jetson, or use --runtime onnxruntime"
             )
-        self._program, self._folder = Path(found).absolute(), folder
+        self._program = Path(found).absolute()
+        self.folder = folder
         self.version = self._version()
 
     def build(self, model: Path, engine: str, flags: Sequence[str]) -> None:
@@ -39,31 +44,43 @@ class Trtexec:
         self._call(words, f"build the {engine} engine")
 
     def run(
-        self, engine: str, shapes: Mapping[str, Sequence[int]], inputs: Mapping[str, Array]
+        self,
+        engine: str,
+        shapes: Mapping[str, Sequence[int]],
+        inputs: Mapping[str, Array],
+        uint8_outputs: Container[str],
     ) -> tuple[float, dict[str, Array]]:
         """The median milliseconds of a run on the GPU, without copies to or from it, and the flattened outputs."""
         files = []
         for index, (name, values) in enumerate(inputs.items()):
-            is_narrowed = values.dtype == np.int64 and self.version < _FIRST_WITH_INT64
-            (values.astype(np.int32) if is_narrowed else values).tofile(self._folder / f"{index}.bin")
+            self._as_the_engine_takes(values).tofile(self.folder / f"{index}.bin")
             files += [f"{spec_name(name)}:{index}.bin"] if values.size else []  # an empty file fails its size check
-        times, outputs = self._folder / "times.json", self._folder / "outputs.json"
+        times, outputs = self.folder / "times.json", self.folder / "outputs.json"
         for stale in (times, outputs):
             stale.unlink(missing_ok=True)
         words = [f"--loadEngine={engine}.engine", f"--exportTimes={times.name}", f"--exportOutput={outputs.name}"]
         words += [f"--shapes={shapes_spec(shapes)}"] if shapes else []
         words += [f"--loadInputs={','.join(files)}"] if files else []
+        words += _WITHOUT_LAUNCH_TIME if self.version < _FIRST_WITH_GRAPHS else ()
         self._call([*words, *_TIMING], f"run the {engine} engine")
         try:
             taken = [float(row["computeMs"]) for row in json.loads(times.read_bytes())]
-            texts = _OUTPUT.findall(_FINAL_SHAPE.sub("", outputs.read_text(encoding="utf-8")))
-            values_of = {name: np.array(text.replace(",", " ").split(), float) for name, text in texts}
+            characters = uint8_outputs if self.version < _FIRST_TO_PRINT_UINT8 else ()
+            values_of = read_outputs(outputs.read_bytes(), characters)
             if not taken or min(taken) <= 0:
                 raise ValueError("it holds no times")
         except (OSError, ValueError, KeyError, TypeError) as cause:
             version = version_text(self.version)
             raise Error(f"what trtexec {version} wrote could not be read: {one_line(cause)}. Time it by hand") from None
         return float(np.median(taken)), values_of
+
+    def _as_the_engine_takes(self, values: Array) -> Array:
+        """The parser narrows the types that TensorRT lacks."""
+        if values.dtype == np.float64:
+            return values.astype(np.float32)
+        if values.dtype == np.int64 and self.version < FIRST_WITH_INT64:
+            return values.astype(np.int32)
+        return values
 
     def _version(self) -> Version:
         found = re.search(r"\[TensorRT v(\d+)\]", self._call(["--help"], "start"))
@@ -76,13 +93,13 @@ class Trtexec:
 
     def _call(self, words: Sequence[str], purpose: str) -> str:
         try:
-            done = subprocess.run([self._program, *words], cwd=self._folder, capture_output=True, check=False)
+            done = subprocess.run([self._program, *words], cwd=self.folder, capture_output=True, check=False)
         except OSError as cause:
             raise Error(f"{self._program} cannot be started: {cause.strerror}") from None
         log = (done.stdout + done.stderr).decode(errors="replace")
         if done.returncode:
-            reasons = re.findall(r"\[[EF]\] (?:\[TRT\] )?(.*)", log)
-            # The parser first prints the node that it failed on, which would crowd out the reason.
-            reasons = [reason for reason in reasons if "ERROR" in reason] or reasons or log.splitlines()[-3:]
-            raise Error(f"trtexec failed to {purpose} (status {done.returncode}): {one_line(' '.join(reasons))}")
+            reason = one_line(failure_reason(log))
+            if says_no_memory(reason):
+                raise MemoryError(f"in trtexec: {reason}")
+            raise Error(f"trtexec failed to {purpose} (status {done.returncode}): {reason}")
         return log
