@@ -30,13 +30,13 @@ def says_no_memory(text: str) -> bool:
     return _NO_MEMORY.search(text) is not None
 
 
-def memory_failure(failure: BaseException | None) -> BaseException | None:
-    """The exception that tells of a lack of memory, among this one and those that led to it."""
+def memory_failure(failure: BaseException | None) -> str | None:
+    """What this exception, or one that led to it, says of a lack of memory."""
     while failure is not None:
         if isinstance(failure, MemoryError) or getattr(failure, "errno", None) == errno.ENOMEM:
-            return failure
-        if not isinstance(failure, Error) and says_no_memory(str(failure)):
-            return failure
+            return one_line(failure)
+        if not isinstance(failure, Error) and (found := _NO_MEMORY.search(str(failure))):
+            return one_line(found.string[found.start() :])  # onnxruntime starts with a long place in its source
         failure = failure.__cause__ or failure.__context__
     return None
 
@@ -44,7 +44,7 @@ def memory_failure(failure: BaseException | None) -> BaseException | None:
 def raise_if_out_of_memory(cause: BaseException) -> None:
     """Keep a lack of memory from becoming an `Error`, which blames the input, and which some callers pass over."""
     if found := memory_failure(cause):
-        raise MemoryError(one_line(found)) from cause
+        raise MemoryError(found) from cause
 
 
 def nearest(name: str, known: Iterable[str], most: int = 3) -> str:

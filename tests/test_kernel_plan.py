@@ -118,3 +118,25 @@ def test_the_largest_batch_reaches_the_line_and_the_build(folder, monkeypatch):
     monkeypatch.setattr(build, "build", lambda path, profile, gpu: profiles.append(profile) or real(path, profile, gpu))
     assert "it builds" in cli("check m.int8.onnx --build")
     assert profiles[0].shapes == {"x": ([1, 3, 8, 8], [12, 3, 8, 8])}
+
+
+@pytest.mark.parametrize("op", ["Gelu", "SkipSimplifiedLayerNormalization"])
+def test_a_contrib_op_that_rtx_builds_does_not_fail_the_check(op):
+    net = Net()
+    x = net.input([2, 16, 32], dtype=np.float16)
+    operands = [x] if op == "Gelu" else [x, x, np.ones(32, np.float16)]
+    y = net.op(op, *operands, name="odd", domain="com.microsoft")
+    model = net.model(value(y, None, np.float16), domains=["com.microsoft"])
+    assert onnxq.check(model).passed
+    assert not onnxq.check(model, "tensorrt8").passed
+    result = onnxq.check(model, build=True)
+    assert (result.passed, result.built, ("op", "odd") in rules(result)) == (True, True, True)
+
+
+def test_an_input_of_two_axes_can_set_a_shape(folder):
+    net = Net()
+    x, size = net.conv(net.input([1, 16, 4, 4]), 16, 16), net.input([1, 2], "size", np.int64)
+    sizes = net.op("Concat", [1, 16], net.op("Squeeze", size, [0]), axis=0)
+    onnx.save(net.model(net.op("Resize", x, "", "", sizes)), "m.onnx")
+    assert "Give --shape size:NxN" in cli("check m.onnx --build", status=2)
+    assert "it builds" in cli("check m.onnx --build --shape size:6x8")

@@ -92,3 +92,9 @@ def test_the_line_names_the_versions_that_take_it(folder, opset, flags, words):
     onnx.save(mlp(opset=opset), "m.onnx")
     np.save("d.npy", normal(8, 32))
     assert words in cli("quantize m.onnx --data d.npy --method max", flags)
+
+
+def test_fp8_products_with_scales_by_channel_name_tensorrt_10_6(folder):
+    onnx.save(mlp(), "m.onnx")
+    np.save("d.npy", normal(8, 32))
+    assert "TensorRT 10.6 or later" in cli("quantize m.onnx --data d.npy --method max --format fp8")

@@ -15,7 +15,7 @@ _PACKAGE = Path(__file__).parent.parent
 def explained(failure: Exception) -> tuple[str, int]:
     """The message and the status. Memory comes first, as a refusal may only be what its lack looked like."""
     if cause := memory_failure(failure):
-        return f"memory ran out ({one_line(cause)}). {LESS_MEMORY}", BROKE_DOWN
+        return f"memory ran out ({cause}). {LESS_MEMORY}", BROKE_DOWN
     if isinstance(failure, BudgetNotMet):
         return str(failure), FAILED
     if isinstance(failure, Breakdown):
