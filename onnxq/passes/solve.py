@@ -23,7 +23,7 @@ from onnxq.targets import target_named
 
 _UNREFINED_AUTO = "mse"
 _SPARE_RANGE = 64  # FP8 then still has all its digits down to 1/448 of the largest value
-_MOST_TIED_NOISE = 0.01  # 20 dB. Under that, a table is worth storing a second time
+_MOST_TIED_NOISE = 1 / 64  # 18 dB. Under that, a table is worth storing a second time
 _BY_ROW = OperandSpec(replace(INT8, low=-INT8.high), Granularity(0))
 Search = Callable[[Sequence[str], NumberFormat], float] | None
 """What finds the threshold of a group of tensors under the method `auto`, if more than histograms is known."""
