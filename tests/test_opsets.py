@@ -10,6 +10,7 @@ import onnxq
 from onnxq.graph.load import load
 from onnxq.graph.to_proto import to_proto
 from onnxq.passes.prepare import prepare
+from onnxq.passes.prepare.opset_rules import RAISINGS
 from tests.helpers import PLAIN, error_db, ops, quantize, run
 from tests.nets import F32, Net, normal, value
 
@@ -189,6 +190,12 @@ def test_what_cannot_be_lowered_is_named():
     model = after_a_layer(19, lambda n, x: n.op("Pad", x, [0, 0, 1, 1] * 2, mode="wrap", name="ring"))
     with pytest.raises(onnxq.Error, match=r"got opset 19, expected 17 .* Pad node 'ring' sets mode to 'wrap'"):
         quantize(model, normal(2, 16, 6, 6), target="tensorrt8")
+
+
+def test_a_conversion_that_does_not_load_is_not_blamed_on_the_export(monkeypatch):
+    monkeypatch.delitem(RAISINGS, ("GridSample", 20))
+    with pytest.raises(onnxq.Error, match="runs, but not the form in opset 21 that onnxq made of it"):
+        quantize(after_a_layer(16, CHANGED["bilinear grid"][1]), X, format="int4")
 
 
 def test_versions_newer_than_the_runtime():

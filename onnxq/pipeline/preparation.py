@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from onnxq.errors import Error
+from onnxq.errors import Error, one_line
 from onnxq.evaluation.criteria import Criteria
 from onnxq.evaluation.evaluator import Evaluator
 from onnxq.graph.ir import FLOAT16, Model
@@ -60,7 +60,7 @@ def prepare_verified(source: Model, recipe: Recipe, evaluator: Evaluator | None)
         layers = watch_multiply_adds(probe)
         plain = replace(evaluator, criteria=Criteria(), task="", runs=list(islice(evaluator.runs, _VERIFIED_RUNS)))
         contender = plain.contender(probe.model)
-        session = Session(contender.model, evaluator.runtime, optimized=False)
+        session = _open_prepared(contender.model, source, evaluator)
         results = [session.run(batch.feed, batch.label) for batch in contender.batches(plain.runs)]
         result, runs = plain.accumulate(contender.observed(results)).result(), list(map(probe.picked, results))
         result = replace(result, choices=[])  # only the outputs must stay the same
@@ -72,3 +72,14 @@ def prepare_verified(source: Model, recipe: Recipe, evaluator: Evaluator | None)
         f"{source.label}: preparing it changed {result.worst.name!r}: got {result.sqnr_db:.1f} dB, expected "
         f"{least} or more. Export it in FP32 with opset {model.opset}, which needs no conversion"
     )
+
+
+def _open_prepared(model: Model, source: Model, evaluator: Evaluator) -> Session:
+    """The source has run by now, so a model that does not load is not the export's fault."""
+    try:
+        return Session(model, evaluator.runtime, optimized=False)
+    except Error as error:
+        raise Error(
+            f"{source.label} runs, but not the form in opset {model.opset} that onnxq made of it: "
+            f"{one_line(error.__cause__ or error)}. Export it in FP32 with that opset, which needs no conversion"
+        ) from error
