@@ -70,15 +70,14 @@ class DaskExecutor(Executor):
                         futures = self._submitted(task, parcel, shares[index:])
                 yield result
         except (KilledWorker, CancelledError, OSError) as cause:
-            raise Breakdown(
-                f"the cluster could not finish: {one_line(cause)}. Check its workers' memory and logs"
-            ) from cause
+            reason = one_line(cause) if isinstance(cause, OSError) else "its workers kept dying"
+            raise Breakdown(f"the cluster could not finish: {reason}. Check its workers' memory and logs") from cause
 
     def _submitted(self, task: Callable[..., Any], parcel: "_Parcel", shares: Sequence[Any]) -> list[Any]:
         self.client.wait_for_workers(1, timeout=_WORKER_SECONDS)
         (sent,) = self.client.scatter([parcel], hash=False)
         # Left to itself, Dask would queue the tasks on the one worker that holds the parcel.
-        workers = cycle([[worker] for worker in self.client.nthreads()] or [None])
+        workers = cycle(self.client.nthreads() or [None])
         return [
             self.client.submit(
                 _opened, task, sent, _Parcel(share), pure=False, workers=preferred, allow_other_workers=bool(preferred)
