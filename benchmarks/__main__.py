@@ -11,7 +11,7 @@ from pathlib import Path
 from cpuinfo import get_cpu_info
 from tabulate import tabulate
 
-from benchmarks import accuracy, bounds, cpu, estimates, formats, kernels, scaling, search, speed
+from benchmarks import accuracy, cpu, estimates, formats, kernels, promises, scaling, search, speed
 from benchmarks.lab import Lab
 
 TABLES = {
@@ -29,7 +29,7 @@ TABLES = {
     "huge": scaling.huge,
     "sensitivity": search.sensitivity,
     "budget": search.budget,
-    "bounds": bounds.bounds,
+    "promises": promises.promises,
     "fp8": formats.fp8,
     "int4": formats.int4,
     "decoding": formats.decoding,

@@ -12,6 +12,7 @@ from onnxq.graph.ir import Model
 from onnxq.graph.to_proto import to_proto
 from onnxq.pipeline.calibration import calibrate_model
 from onnxq.pipeline.finishing import finish
+from onnxq.pipeline.remainder import measure_remainder
 from onnxq.results.summary import int8_share
 from onnxq.search.budget import meet_budget
 from onnxq.search.candidate import Candidate
@@ -53,15 +54,16 @@ def budget(lab: Lab) -> Iterator[Row]:
 def _budget_row(lab: Lab, name: str) -> Row:
     mask = OUTPUT_MASKS.get(name)
     prepared, split = first_stages(lab.zoo / name, output_mask=mask)
-    candidate, _ = calibrate_model(prepared, split)
+    candidate, trials = calibrate_model(prepared, split)
+    remainder = measure_remainder(candidate, trials, split, is_small=False)
 
     def build(one: Candidate) -> Model:
-        return finish(prepared, one, split.calibration.samples.profile).model
+        return finish(prepared, one, split.calibration.samples.profile, remainder).model
 
     evaluator, reverted = split.evaluator, {}
     least = round(evaluator.score(build(candidate)).sqnr_db + _RAISE_DB, 1)
     ranking = rank_layers(candidate, evaluator, prepared.multiply_adds, split.executor, "sqnr")
-    met, _ = meet_budget(candidate, lambda: ranking, Gates(min_sqnr=least), build, evaluator, split.confirming)
+    met, _ = meet_budget(candidate, lambda: ranking, Gates(min_sqnr=least), build, evaluator, split.wider(256))
     unseen = onnxq.compare(
         lab.zoo / name / "model.onnx", to_proto(build(met)), lab.samples(name, "eval"), output_mask=mask
     )

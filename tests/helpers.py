@@ -43,6 +43,27 @@ def sqnr(want, got):
     return 10 * np.log10(np.square(want).sum() / max(np.square(want - got).sum(), 1e-300))
 
 
+def spread_db(want, got):
+    """SQNR as onnxq gives it: the variance over the samples, which run along axis 0, against the squared error."""
+    want, got = np.asarray(want, float), np.asarray(got, float)
+    assert want.shape == got.shape
+    with np.errstate(divide="ignore"):
+        return 10 * np.log10(want.var(0, ddof=1).mean() / np.nan_to_num(np.square(want - got).mean(), nan=np.inf))
+
+
+def run_rounding(model, feed):
+    """By ONNX's reference evaluator, which rounds every FP16 result."""
+    model = model.model if isinstance(model, onnxq.Quantized) else model
+    model = model if isinstance(model, onnx.ModelProto) else onnx.load(model)
+    with np.errstate(all="ignore"):
+        return ReferenceEvaluator(model).run(None, feed if isinstance(feed, dict) else {"x": feed})
+
+
+def true_db(source, other, feed):
+    """What onnxq should say of the worst output."""
+    return min(spread_db(*pair) for pair in zip(run(source, feed), run_rounding(other, feed), strict=True))
+
+
 def error_db(source, other, feed):
     """Of the worst output."""
     other = other.model if isinstance(other, onnxq.Quantized) else other

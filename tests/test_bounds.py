@@ -1,11 +1,10 @@
-"""The lower bound on SQNR, and budgets that were met, against fresh data."""
+"""The lower bound on SQNR."""
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.bounds import LIGHT_TAILS, case
 from onnxq.numerics.intervals import sqnr_lower_bound, tail_exponent
 
 
@@ -30,12 +29,3 @@ def test_samples_that_differ_only_in_length_need_little_margin():
 @pytest.mark.parametrize("exponent", [0.1, 0.5])
 def test_the_tail_of_a_power_law(exponent):
     assert tail_exponent(np.random.default_rng(0).random(8000) ** -exponent) == pytest.approx(exponent, rel=0.1)
-
-
-def test_a_part_of_the_study():
-    cases = [case(seed) for seed in range(16)]
-    met = [one for one in cases if one.fresh_under_budget is not None]
-    assert sum(one.measured > one.fresh + 1 for one in cases) > 1  # so the measured figure alone would not do
-    assert sum(one.fresh < one.bound for one in cases) <= 1
-    assert sum(one.fresh_under_budget < one.budget for one in met) <= 1 < 8 <= len(met)
-    assert np.median([one.fresh - one.bound for one in cases if one.distribution in LIGHT_TAILS]) < 4

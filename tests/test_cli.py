@@ -53,7 +53,7 @@ def test_the_summary(folder):
 def test_a_far_result_gets_a_warning(folder):
     onnx.save(fragile_chain(), "m.onnx")
     np.save("d.npy", normal(64, 32))
-    assert "FAR FROM FP32" in cli("quantize m.onnx --data d.npy --method max")
+    assert "FAR FROM FP32" in cli("quantize m.onnx --data d.npy --method max", status=1)
 
 
 def test_names_cannot_steer_the_terminal(folder):

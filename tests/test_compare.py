@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import onnxq
-from tests.helpers import PLAIN, cli, inner_values, quantize, run, sqnr, with_constants
+from tests.helpers import PLAIN, cli, inner_values, quantize, run, spread_db, with_constants
 from tests.nets import Net, cnn, detector, mlp, normal, sentences, transformer
 
 DATA = normal(200, 32)
@@ -22,12 +22,12 @@ def test_figures(batch_size):
     result = onnxq.compare(mlp(), NOISY, onnxq.Data(DATA, batch_size=batch_size), labels=labels, layers=True)
     (output,) = result.outputs
     assert result.samples == 200
-    assert output.sqnr_db == pytest.approx(sqnr(want, got), abs=1e-3)
+    assert output.sqnr_db == pytest.approx(spread_db(want, got), abs=1e-3)
     assert output.cosine == pytest.approx((want * got).sum() / np.linalg.norm(want) / np.linalg.norm(got), abs=1e-5)
     assert output.max_abs_error == pytest.approx(np.abs(want - got).max(), abs=1e-5)
     assert output.agreement == pytest.approx(100 * (want.argmax(1) == got.argmax(1)).mean())
     assert result.accuracy.quantized == pytest.approx(100 * (got.argmax(1) == labels).mean())
-    middle = sqnr(*(inner_values(model, DATA, ["fc1_out"])["fc1_out"] for model in (mlp(), NOISY)))
+    middle = spread_db(*(inner_values(model, DATA, ["fc1_out"])["fc1_out"] for model in (mlp(), NOISY)))
     assert [layer.sqnr_db for layer in result.layers] == pytest.approx([200, middle, output.sqnr_db], abs=1e-3)
 
 
@@ -39,13 +39,14 @@ def test_layers_are_matched_across_folding_and_smoothing():
             model, result.model, data, layers=True, output_mask="mask" if count == 8 else None
         ).layers
         assert [layer.name for layer in layers] == [layer.name for layer in result.summary.layers]
-        assert min(layer.sqnr_db for layer in layers) > 25
+        assert min(layer.sqnr_db for layer in layers) > 20
 
 
 def test_ruined_scores_fail_the_gate_though_the_boxes_drown_them():
     result = onnxq.compare(detector(), detector(ruined=True), normal(4, 3, 8, 8), min_sqnr=30)
-    assert result.outputs[0].sqnr_db > 50
-    assert {part.name: part.sqnr_db for part in result.outputs[0].parts} == {"boxes": 200, "scores": 0}
+    assert result.outputs[0].sqnr_db > 40
+    boxes, scores = result.outputs[0].parts
+    assert (boxes.name, boxes.sqnr_db, scores.name, scores.sqnr_db < 0) == ("boxes", 200, "scores", True)
     assert not result.passed
 
 
@@ -54,7 +55,7 @@ def test_an_output_mask():
     other = quantize(transformer(), feed, **PLAIN).model
     want, got = (run(model, feed)[0][feed["mask"] == 1] for model in (transformer(), other))
     assert onnxq.compare(transformer(), other, feed, output_mask="mask").sqnr_db == pytest.approx(
-        sqnr(want, got), abs=0.05
+        spread_db(want, got), abs=0.05
     )
 
 

@@ -203,6 +203,16 @@ def test_links_are_followed_once_and_all_else_is_counted(tmp_path):
     assert all(kind in note for kind in ("1 with no extension", "1 hidden", "1 broken link"))
 
 
+@pytest.mark.parametrize(
+    "command", ["quantize m.onnx", "compare m.onnx m.onnx", "sensitivity m.onnx", "calibrate m.onnx -o s.npz"]
+)
+def test_each_command_says_what_it_skipped(folder, command):
+    Path("arrays").mkdir()
+    np.save("arrays/1.npy", normal(4, 3, 8, 8))
+    Path("arrays/2.heic").write_text("junk")
+    assert "Read 1 file(s) in arrays, and skipped 1 .heic" in cli(command, "--data arrays")
+
+
 def test_a_folder_with_no_samples_says_what_it_has(folder):
     Path("photos").mkdir()
     Path("photos/1.heic").write_text("junk")
@@ -211,6 +221,13 @@ def test_a_folder_with_no_samples_says_what_it_has(folder):
 
 def test_one_batch_of_ones_is_named_as_such():
     assert "'x' is always 1" in str(onnxq.compare(mlp(), mlp(), np.ones((1, 32), F32)))
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_ones_are_not_taken_for_zeros(rows):
+    result = quantize(mlp(), [{"x": np.ones((rows, 32), F32)}])
+    assert "'x' is always 1" in str(result.summary)
+    assert "zero in every sample" not in str(result.summary)
 
 
 def test_a_missing_provider_is_an_error(folder):

@@ -15,7 +15,7 @@ import onnxq
 from onnxq.graph.load import load
 from onnxq.graph.to_proto import to_proto
 from onnxq.passes.prepare import prepare
-from tests.helpers import cli, constants, error_db, float_layers, ops, quantize, run, scales, session, sqnr
+from tests.helpers import cli, constants, error_db, float_layers, ops, quantize, run, scales, session, spread_db, sqnr
 from tests.nets import F32, Net, cnn, mlp, normal, value
 
 MS = {"domain": "com.microsoft"}
@@ -159,7 +159,9 @@ def test_bfloat16_is_calibrated_in_fp32_and_keeps_its_interface(interface):
     want = np.maximum(np.maximum(unseen.astype(F32) @ first, 0) @ second, 0)
     got = onnx.reference.ReferenceEvaluator(result.model).run(None, {"x": unseen if interface else unseen.astype(F32)})
     assert sqnr(want, got[0].astype(F32)) > 30
-    assert onnxq.compare(source, result.model, unseen).sqnr_db == pytest.approx(sqnr(want, got[0].astype(F32)), abs=2)
+    assert onnxq.compare(source, result.model, unseen).sqnr_db == pytest.approx(
+        spread_db(want, got[0].astype(F32)), abs=2
+    )
 
 
 @pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])

@@ -5,7 +5,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import onnxq
-from tests.helpers import constants, error_db, float_layers, layer_formats, ops, quantize, run, sqnr
+from tests.helpers import constants, error_db, float_layers, layer_formats, ops, quantize, run, spread_db, sqnr
 from tests.nets import Net, mlp, normal, sentences, transformer
 
 
@@ -36,17 +36,17 @@ def test_what_would_overflow_and_what_is_excluded_stay_fp32():
     assert sqnr(run(model, data)[0], in_true_half(result.model, data)) > 55
 
 
-def test_the_figures_count_the_rounding_that_onnxruntime_skips_and_a_budget_is_a_gate():
+def test_a_sum_that_cancels_stays_fp32_and_a_budget_is_a_gate():
     net = Net()
     x = net.op("Sub", net.op("Add", net.dense(net.input(["N", 32])), 1024.0), 1024.0)
     model, data = net.model(net.dense(x)), normal(16, 32)
     result = quantize(model, data, format="fp16", eval_data=data)
-    true_db = sqnr(run(model, data)[0], in_true_half(result.model, data))
-    assert true_db < 20
+    true_db = spread_db(run(model, data)[0], in_true_half(result.model, data))
+    assert 55 < true_db < 75
     assert result.summary.comparison.sqnr_db == pytest.approx(true_db, abs=0.3)
     assert onnxq.compare(model, result.model, data, layers=True).sqnr_db == pytest.approx(true_db, abs=0.3)
     with pytest.raises(onnxq.Error, match="the budget is not met"):
-        quantize(model, data, format="fp16", min_sqnr=40)
+        quantize(model, data, format="fp16", min_sqnr=80)
 
 
 def test_a_table_that_a_spelled_out_norm_reads_is_halved_too():

@@ -21,6 +21,7 @@ from tests.helpers import (
     rows,
     run,
     scales,
+    spread_db,
     sqnr,
 )
 from tests.nets import F32, Net, attention_block, mlp, normal, pair, value, wide_cnn
@@ -71,8 +72,10 @@ def test_layers_with_no_kernel_stay_float_and_every_session_keeps_the_activation
     reasons = float_layers(result)
     assert set(reasons) == {"stem", "depthwise", "large", "up"}
     assert ("32 kernel positions" in reasons["large"], "ConvTranspose" in reasons["up"]) == (True, True)
-    assert result.summary.comparison.sqnr_db == pytest.approx(error_db(model, result, x), abs=0.1)
-    assert result.summary.comparison.sqnr_db > 25
+    assert result.summary.comparison.sqnr_db == pytest.approx(
+        spread_db(run(model, x)[0], run(result.model, x)[0]), abs=0.1
+    )
+    assert error_db(model, result, x) > 25
     assert sqnr(run(result.model, x)[0], run(result.model, x, exact=False)[0]) > 45
     assert not result.summary.warnings
 

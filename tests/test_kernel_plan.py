@@ -140,3 +140,6 @@ def test_an_input_of_two_axes_can_set_a_shape(folder):
     onnx.save(net.model(net.op("Resize", x, "", "", sizes)), "m.onnx")
     assert "Give --shape size:NxN" in cli("check m.onnx --build", status=2)
     assert "it builds" in cli("check m.onnx --build --shape size:6x8")
+    np.savez("d", x=normal(1, 16, 4, 4), size=np.array([[6, 8]]))
+    assert "--maxShapes=size:6x8" in cli("quantize m.onnx --data d.npz --method max")
+    assert "it builds" in cli("check m.int8.onnx --build")

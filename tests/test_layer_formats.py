@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import onnxq
-from tests.helpers import cli, error_db, float_layers, layer_formats, quantize, rows, run, scales, sqnr
+from tests.helpers import cli, error_db, float_layers, layer_formats, quantize, rows, run, scales, sqnr, true_db
 from tests.nets import attention_block, mlp, normal, sentences
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -26,13 +26,18 @@ def files(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("name", "gpu"), [("fp8", "sm89"), ("int4", "sm80")])
 def test_the_commands_name_the_format_and_its_gpus(files, name, gpu):
     texts = [
-        cli(f"quantize m.onnx --data d.npy --format {name} --max-float 0 --json s.json --html r.html"),
+        cli(
+            f"quantize m.onnx --data d.npy --format {name} --max-float 0 --min-verdict bad --json s.json --html r.html"
+        ),
         cli(f"plan m.onnx --format {name}"),
         cli(f"check m.{name}.onnx"),
         Path("r.html").read_text(),
     ]
     assert all(f"{name.upper()} needs a GPU of {gpu}" in text for text in texts)
-    texts += [cli(f"compare m.onnx m.{name}.onnx --data d.npy --layers --html c.html"), Path("c.html").read_text()]
+    texts += [
+        cli(f"compare m.onnx m.{name}.onnx --data d.npy --layers --min-verdict bad --html c.html"),
+        Path("c.html").read_text(),
+    ]
     texts += [cli(f"sensitivity m.onnx --data d.npy --format {name}")]
     assert all(name.upper() in text and "INT8" not in text for text in texts)
     summary = json.loads(Path("s.json").read_text())
@@ -42,7 +47,7 @@ def test_the_commands_name_the_format_and_its_gpus(files, name, gpu):
 
 @pytest.mark.parametrize("name", ["fp8", "int4"])
 def test_a_table_gives_the_same_model_whether_it_was_saved_or_read_out(files, name):
-    cli(f"quantize m.onnx --data d.npy --format {name} --refine none --remainder fp32 -o first.onnx")
+    cli(f"quantize m.onnx --data d.npy --format {name} --refine none --remainder fp32 --min-verdict bad -o first.onnx")
     cli("table first.onnx -o read.json")
     x = normal(8, 64, seed=2)
     for table in ("first.scales.json", "read.json"):
@@ -69,11 +74,11 @@ def test_sensitivity_is_that_of_each_layer_alone_and_a_budget_is_met(name):
     ranking = onnxq.sensitivity(model, data, onnxq.Recipe(**options), eval_data=x)
     for layer in ranking.layers:
         alone = quantize(model, data, exclude=["fc*"], include=[layer.name], **options)
-        assert layer.sqnr_db == pytest.approx(error_db(model, alone, x), abs=0.05)
+        assert layer.sqnr_db == pytest.approx(true_db(model, alone, x), abs=0.05)
         assert (layer.activation_sqnr_db is None) == (name == "int4")
     least = ranking.together.sqnr_db + 0.5
     met = quantize(model, data, eval_data=x, min_sqnr=least, **options)
-    assert (error_db(model, met, x) >= least, 0 < len(float_layers(met)) < 3) == (True, True)
+    assert (true_db(model, met, x) >= least, 0 < len(float_layers(met)) < 3) == (True, True)
     assert onnxq.quantize(model, data, met.recipe).model == met.model
 
 

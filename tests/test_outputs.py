@@ -103,8 +103,8 @@ def test_no_recipe_stays_beside_a_model_that_it_does_not_describe(folder):
     assert "WARNING" not in cli(command, "--recipe", recipe)
     assert "does not rebuild this model" in cli(command, "--exclude layer0 --recipe", recipe)
     assert recipe.read_text() == written
-    cli(command)
+    cli(command, status=1)
     assert not recipe.exists()
     recipe.write_text("# the user's own\n" + written)
-    assert "does not rebuild this model" in cli(command)
+    assert "does not rebuild this model" in cli(command, status=1)
     assert recipe.exists()

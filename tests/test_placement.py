@@ -134,7 +134,7 @@ weight_bits = 6
 @pytest.mark.parametrize("text", [RECIPE, "\ufeff" + RECIPE.replace("\n", "\r\n\r\n")])
 def test_a_recipe_file(folder, text):
     Path("r.toml").write_bytes(text.encode())
-    cli("quantize m.onnx --data d.npy --recipe r.toml --method mse")
+    cli("quantize m.onnx --data d.npy --recipe r.toml --method mse --min-verdict bad")
     table = json.loads(Path("m.int8.scales.json").read_text())
     assert {name: row["method"] for name, row in rows(table).items()} == {"x": "max", "skip": "mse", "inner": "amax"}
     assert scales(table)["inner"] == pytest.approx(0.02)

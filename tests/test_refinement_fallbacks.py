@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.helpers import error_db, float_layers, makers, named, quantize
+from tests.helpers import float_layers, makers, named, quantize, run, spread_db
 from tests.nets import F32, Net, normal
 
 SAMPLES = 64
@@ -31,7 +31,11 @@ def refine(request):
         data = draw(1)
         data = {name: values[order] for name, values in data.items()} if isinstance(data, dict) else data[order]
         result = quantize(model, data, remainder=remainder, static_scales=True, **options)
-        return result, {x.technique: x for x in result.summary.trials}, error_db(model, result, draw(2))
+        return (
+            result,
+            {x.technique: x for x in result.summary.trials},
+            spread_db(*(run(one, draw(2))[0] for one in (model, result.model))),
+        )
 
     return refined
 

@@ -17,7 +17,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from onnxq.cli import main
-from tests.helpers import cli, error_db, inner_values, run, scales, sqnr
+from tests.helpers import cli, error_db, inner_values, run, scales, spread_db, true_db
 from tests.nets import F32, Net, normal, sentences, transformer
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -148,7 +148,7 @@ def use_quantize(command, running):
     assert summary["comparison"]["accuracy"]["fp32"] == 100 and is_report("r.html")
     assert error_db(MODEL, onnx.load("m.int8.onnx"), UNSEEN) > 20 and Path("m.int8.recipe.toml").exists()
     for recipe, layers in INT8_LAYERS:
-        assert int8_layers(command.json(f"m.onnx --data d.npy {flags(recipe)} -o o.onnx")) == layers
+        assert int8_layers(command.json(f"m.onnx --data d.npy {flags(recipe)} --min-verdict bad -o o.onnx")) == layers
         applied = {key: value for key, value in recipe.items() if key != "global_scale"}  # its method is not used
         assert applied.items() <= command.document("o.scales.json", "table")["recipe"].items()
     summary = command.json(f"m.onnx {IMAGES} --method max --remainder fp32 --recipe r.toml --output o.onnx")
@@ -165,14 +165,14 @@ def use_quantize(command, running):
 def use_compare(command, running):
     result = command.json(f"m.onnx q.onnx {JUDGING} {GATES} --layers --provider CPU --html r.html")
     assert result["passed"] and result["accuracy"]["fp32"] == 100 and is_report("r.html")
-    assert result["outputs"][0]["sqnr_db"] == pytest.approx(error_db(MODEL, onnx.load("q.onnx"), UNSEEN), abs=0.05)
+    assert result["outputs"][0]["sqnr_db"] == pytest.approx(true_db(MODEL, onnx.load("q.onnx"), UNSEEN), abs=0.05)
     assert not command.json("m.onnx q.onnx --data e.npy --min-sqnr 90", status=1)["passed"]
-    assert command.json(f"m.onnx q.onnx {IMAGES}")["samples"] == 3
+    assert command.json(f"m.onnx q.onnx {IMAGES} --min-verdict bad")["samples"] == 3
     cli("quantize t.onnx --data t.npz --method max --remainder fp32")
     feed = sentences(32)
     real = [run(onnx.load(path), feed)[0][feed["mask"] == 1] for path in ("t.onnx", "t.int8.onnx")]
     result = command.json("t.onnx t.int8.onnx --data t.npz --output-mask mask")
-    assert result["outputs"][0]["sqnr_db"] == pytest.approx(sqnr(*real), abs=0.02)
+    assert result["outputs"][0]["sqnr_db"] == pytest.approx(spread_db(*real), abs=0.02)
     command.parses(f"m.onnx q.onnx --data e.npy {running}")
     command.loads_op_libraries("m.onnx q.onnx --data e.npy")
 
@@ -198,7 +198,7 @@ def use_sensitivity(command, running):
     result = command.json(f"m.onnx --data d.npy --method max {JUDGING} --rank-by accuracy {running} --html r.html")
     assert result["rank_by"] == "accuracy" and is_report("r.html")
     together = result["together"]["outputs"][0]["sqnr_db"]
-    assert together == pytest.approx(error_db(MODEL, onnx.load("q.onnx"), UNSEEN), abs=0.05)
+    assert together == pytest.approx(true_db(MODEL, onnx.load("q.onnx"), UNSEEN), abs=0.05)
     for recipe, layers in INT8_LAYERS:
         assert ranked(command.json(f"m.onnx --data d.npy {flags(recipe)}")) == layers
     assert ranked(command.json(f"m.onnx {IMAGES} --stats m.stats --method max --recipe r.toml")) == {"stem"}

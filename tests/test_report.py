@@ -44,7 +44,7 @@ def column(page, table, index):
 
 
 def test_the_quantization_report(report):
-    page = report(fragile_chain(), "quantize m.onnx --method max")
+    page = report(fragile_chain(), "quantize m.onnx --method max --min-verdict bad")
     assert page.locator("body > :first-child h1").inner_text().startswith("Bad. It is FAR FROM FP32")
     assert column(page, "ranking", 1)[0] == "layer4"
     heights = [mark.bounding_box()["y"] for mark in page.locator("#depth circle").all()]

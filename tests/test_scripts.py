@@ -24,7 +24,9 @@ def test_the_benchmarks_scorer_agrees_with_compare(tmp_path):
     theirs = scoring.score(tmp_path, quantized)
     ours = onnxq.compare(DEMO / "digits.onnx", quantized, DEMO / "evaluation.npz", labels=DEMO / "labels.txt")
     assert (theirs["int8"], theirs["layers"]) == (ours.int8_layers, ours.weighted_layers) == (5, 6)
-    assert theirs["sqnr"] == pytest.approx(ours.sqnr_db, abs=0.05)
+    logits = scoring.outputs(tmp_path, tmp_path / "model.onnx", False, 1)
+    offset_db = 10 * np.log10(np.square(logits).mean() / logits.var(0, ddof=1).mean())  # the scorer counts it as signal
+    assert theirs["sqnr"] - offset_db == pytest.approx(ours.sqnr_db, abs=0.05)
     assert theirs["top1"] == pytest.approx(ours.accuracy.quantized)
 
 

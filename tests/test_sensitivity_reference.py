@@ -7,7 +7,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import onnxq
-from tests.helpers import constants, named, run, sqnr
+from tests.helpers import constants, named, run, spread_db, sqnr
 from tests.nets import Net, mlp, normal
 
 # The layers' own errors come from the first runs only. With a fixed batch, one run holds all the evaluation samples.
@@ -112,7 +112,7 @@ def test_every_figure_is_the_simulations(kind, method, percentile, within_db):
     assert found.keys() == set(groups)
     for group, row in found.items():
         own = {name: limits[name] for name in group}
-        output_db[group] = sqnr(exact, simulation.output(unseen, own))
+        output_db[group] = spread_db(exact, simulation.output(unseen, own))
         expected = {
             "sqnr_db": output_db[group],
             "own_sqnr_db": simulation.own_sqnr(inputs, own),
@@ -126,5 +126,5 @@ def test_every_figure_is_the_simulations(kind, method, percentile, within_db):
         assert row.multiply_add_percent == pytest.approx(100 * sum(map(work.get, group)) / sum(work.values())), group
 
     assert list(found) == sorted(groups, key=output_db.get)
-    assert ranking.together.sqnr_db == pytest.approx(sqnr(exact, simulation.output(unseen, limits)), abs=0.05)
+    assert ranking.together.sqnr_db == pytest.approx(spread_db(exact, simulation.output(unseen, limits)), abs=0.05)
     assert ranking.samples == len(unseen)

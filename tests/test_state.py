@@ -14,7 +14,7 @@ from onnxq.data.samples import Selection
 from onnxq.graph.load import load
 from onnxq.runtime.opening import open_samples
 from onnxq.runtime.session import Runtime
-from tests.helpers import PLAIN, cli, constants, named, quantize, scales, session, sqnr, with_constants
+from tests.helpers import PLAIN, cli, constants, named, quantize, scales, session, spread_db, with_constants
 from tests.nets import F32, Net, lines, normal, value, word_rows, write_tokenizer
 
 
@@ -85,7 +85,7 @@ def test_padded_ids_give_the_same_steps_as_texts(texts):
 def test_a_decoder_takes_one_command_and_its_line_serves_prompts_and_steps(texts):
     onnx.save(decoder(), "m.onnx")
     text = cli("quantize m.onnx --data t.txt --tokenizer tokenizer.json")
-    assert all(words in text for words in ("Score (language)", "Calibrated on 28 samples", "on 4 samples set aside"))
+    assert all(words in text for words in ("Score (language)", "Calibrated on 26 samples", "on 6 samples set aside"))
     assert "State: past.0.key from present.0.key" in text
     assert "--minShapes=input_ids:1x1,position_ids:1x1,attention_mask:1x1,past.0.key:1x0x32 " in text
     assert "--maxShapes=input_ids:1x8,position_ids:1x8,attention_mask:1x19,past.0.key:1x11x32" in text
@@ -98,7 +98,10 @@ def test_errors_that_build_up_in_the_state_are_seen():
     source, unseen = stream(), normal(6, 40, 32, seed=2)
     result = quantize(source, normal(16, 40, 32), eval_data=unseen, max_float=0, remainder="fp32")
     want = streamed(source, unseen)
-    own, forced = (sqnr(want, streamed(result.model, unseen, state)) for state in (None, source))
+    own, forced = (
+        spread_db(want.reshape(240, -1), streamed(result.model, unseen, state).reshape(240, -1))
+        for state in (None, source)
+    )
     assert own < forced - 6
     for comparison in (result.summary.comparison, onnxq.compare(source, result.model, unseen)):
         assert (comparison.sqnr_db, comparison.samples) == (pytest.approx(own, abs=0.01), 6)
@@ -270,5 +273,5 @@ def test_state_that_the_data_holds_is_fed_as_it_is():
 
 def test_budgets_and_rankings_take_sequences():
     source, data = stream(memory=0.5), normal(16, 8, 32)
-    assert onnxq.sensitivity(source, data).samples == 2
+    assert onnxq.sensitivity(source, data).samples == 4
     assert quantize(source, data, min_sqnr=20).summary.comparison.sqnr_db > 20

@@ -82,7 +82,7 @@ def test_inserted_rewrites_hold_numbers_that_fp16_can():
     net = Net()
     spread = np.geomspace(0.01, 1, 32, dtype=F32)
     model = net.model(net.op("MatMul", net.input(["N", 32]), net.weight(32, 32) / spread[:, None]))
-    (rewrite,) = quantize(model, (normal(96, 32) + 4) * spread).table["rewrites"]
+    (rewrite,) = quantize(model, (normal(96, 32) + 4) * spread, static_scales=True).table["rewrites"]
     for held in (1 / F32(rewrite["factors"]), F32(rewrite["shifts"])):
         np.testing.assert_allclose(held.astype(np.float16), held, rtol=1e-6)
 
@@ -107,7 +107,10 @@ def test_an_fp16_source():
 
 
 def test_tensorrt8_gets_pairs_with_the_same_values():
-    old, new = (quantize(cnn(), IMAGES, target=target, remainder="fp32") for target in ("tensorrt8", "tensorrt"))
+    old, new = (
+        quantize(cnn(), IMAGES, target=target, remainder="fp32", static_scales=True)
+        for target in ("tensorrt8", "tensorrt")
+    )
     assert ops(old.model).count("QuantizeLinear") == ops(old.model).count("DequantizeLinear")
     assert error_db(old.model, new, UNSEEN) > 80
 

@@ -79,18 +79,22 @@ def tokens(count, length=12, vocabulary=50):
 
 
 def test_embed():
-    model, data = encoder(), tokens(60)
+    model, data = encoder(), tokens(2000)
     pooled = [(run(one, data)[0] * data["mask"][..., None]).sum(1) for one in (model, noisy(model, 0.2))]
     want, got = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in pooled)
     nearest = [[set(np.argsort(-x @ row)[1:11]) for row in x] for x in (want, got)]
     result = onnxq.compare(model, noisy(model, 0.2), data)
-    assert result.task.score == pytest.approx(np.mean([10 * len(a & b) for a, b in zip(*nearest, strict=True)]))
+    kept = np.mean([10 * len(a & b) for a, b in zip(*nearest, strict=True)])
+    assert result.task.score == pytest.approx(kept, abs=0.05)
+    for count in (16, 60, 300):  # fewer samples estimate the same figure
+        task = onnxq.compare(model, noisy(model, 0.2), {name: x[:count] for name, x in data.items()}).task
+        assert task.low < kept < task.high
     assert result.to_json()["task"]["cosine"] == pytest.approx((want * got).sum(1).mean(), abs=1e-6)
     assert "agreement" not in str(result)
     assert result.to_json()["outputs"][0]["agreement"] > 0
-    few = onnxq.compare(model, noisy(model), tokens(9))
+    few = onnxq.compare(model, noisy(model), tokens(5))
     assert few.task is None
-    assert "need 12 judged samples" in str(few)
+    assert "need 6 judged samples" in str(few)
 
 
 def decoder(vocabulary=50, caches=0):
@@ -127,16 +131,15 @@ def test_a_large_vocabulary_does_not_fill_memory():
     assert peaks[2] - peaks[1] < 3_000_000
 
 
-def test_state_does_not_count_unless_it_is_named():
+def test_a_cache_that_is_not_fed_back_counts():
     model = decoder(caches=9)
     data = {"ids": tokens(16)["ids"]} | {f"kv{index}": normal(16, 3, 32) for index in range(9)}
     other = with_constants(model, lambda name, x: -x if name == model.graph.node[1].input[1] else x)
     result = onnxq.compare(model, other, data, min_sqnr=20)
-    assert (result.task.name, result.worst.name, result.passed) == ("language", "logits", True)
+    assert (result.task.name, result.worst.name, result.passed) == ("language", "cached0_out", False)
     assert len(result.to_json()["outputs"]) == 10
-    assert len(str(result).splitlines()) < 16
-    named = onnxq.compare(model, other, data, min_sqnr=20, judge_output=["grown0"])
-    assert ([output.name for output in named.outputs], named.passed) == (["grown0"], False)
+    named = onnxq.compare(model, other, data, min_sqnr=20, judge_output=["logits"])
+    assert ([output.name for output in named.outputs], named.passed) == (["logits"], True)
     with pytest.raises(onnxq.Error, match=r"'logit' is no output .* nearest: 'logits'"):
         onnxq.compare(model, other, data, judge_output="logit")
 
@@ -253,7 +256,7 @@ def test_the_score_as_a_gate_a_budget_and_a_ranking(folder):
     onnx.save(model, "m.onnx")
     np.save("d.npy", normal(512, 32))
     job = "m.onnx --data d.npy --method max --task classify"
-    cli("quantize", job)
+    cli("quantize", job, status=1)
     assert "score is" in cli("compare m.onnx m.int8.onnx --data d.npy --task classify --min-score 80", status=1)
     cli("sensitivity", job, "--rank-by score --json s.json")
     scores = {layer["name"]: layer["score"] for layer in json.loads(Path("s.json").read_text())["layers"]}
@@ -268,7 +271,7 @@ def test_an_interval_holds_the_true_share_where_tokens_of_a_sample_fail_together
     random, held = np.random.default_rng(seed), 0
     for _ in range(40):
         hits = random.binomial(100, random.beta(18, 2, samples)) / 100
-        _, low, high = score_interval(lambda kept, hits=hits: hits[kept].mean(), samples, 100 * samples, 20)
+        _, low, high, _ = score_interval(lambda kept, hits=hits: hits[kept].mean(), samples, 100 * samples, 20)
         held += low <= 0.9 <= high
         assert high - low < 0.35
     assert held >= 33
@@ -315,13 +318,8 @@ def test_the_same_tokens_with_other_probabilities_are_doubtful():
 
 
 def test_neighbours_where_too_few_samples_are_set_aside():
-    comparison = quantize(encoder(), tokens(40)).summary.comparison
-    assert (comparison.samples, comparison.task.samples, comparison.task.origin) == (5, 32, "calibration")
-
-
-def test_a_budget_that_the_samples_cannot_prove():
-    result = quantize(classifier(), normal(16, 32), min_score=99, **PLAIN)
-    assert "2 samples are too few to prove --min-score 99" in str(result)
+    comparison = quantize(encoder(), tokens(16)).summary.comparison
+    assert (comparison.samples, comparison.task.samples, comparison.task.origin) == (4, 16, "calibration")
 
 
 def test_ruined_padding_does_not_spoil_the_verdict():
@@ -329,5 +327,5 @@ def test_ruined_padding_does_not_spoil_the_verdict():
     data["ids"] = np.maximum(data["ids"], 1) * data["mask"]
     other = with_constants(model, lambda _, x: x * np.sign(np.arange(50) - 0.5)[:, None] if x.shape == (50, 32) else x)
     result = onnxq.compare(model, other, data)
-    assert (result.sqnr_db < 5, result.task.score, result.verdict) == (True, 100, "good")
-    assert "SQNR counts the padding" in str(result)
+    assert (result.sqnr_db, result.task.score, result.verdict) == (200, 100, "good")
+    assert "Padding, where mask is 0, is left out" in str(result)

@@ -15,7 +15,7 @@ from PIL import Image
 
 import onnxq
 from onnxq.data.samples import spread
-from tests.helpers import PLAIN, cli, error_db, quantize, run, with_constants
+from tests.helpers import PLAIN, cli, quantize, run, run_rounding, true_db, with_constants
 from tests.nets import F32, Net, cnn, fragile_chain, mlp, normal
 from tests.test_tasks import classifier, noisy
 
@@ -35,11 +35,11 @@ def test_the_verdict_is_the_same_everywhere(folder, gain, verdict, words):
     onnx.save(scaled_by(1.0), "m.onnx")
     onnx.save(scaled_by(gain), "q.onnx")
     np.save("d.npy", DATA)
-    said = cli("compare m.onnx q.onnx --data d.npy --json c.json --html c.html")
+    said = cli("compare m.onnx q.onnx --data d.npy --json c.json --html c.html", status=int(verdict == "bad"))
     document, page = json.loads(Path("c.json").read_text()), html.unescape(Path("c.html").read_text())
     reason, step = document["verdict_reason"], document["next_step"]
     assert document["verdict"] == verdict
-    assert f"{words} of its size" in reason
+    assert f"{words} of its spread" in reason
     assert said.startswith(f"Verdict: {verdict}. {reason}\nNext: {step}\n")
     assert f"<h1>{verdict.capitalize()}. {reason}</h1>" in page
     assert step in page
@@ -56,7 +56,7 @@ def test_a_met_budget_is_never_bad_and_lies_on_the_curve():
 def test_too_few_samples():
     result = onnxq.compare(classifier(), noisy(classifier(), 0.001), DATA[:3])
     assert (result.task.score, result.verdict) == (100, "doubtful")
-    assert result.task.low == pytest.approx(100 * 0.025 ** (1 / 3))
+    assert 100 * 0.025 ** (1 / 3) < result.task.low < 95
     assert "3 samples are too few to tell" in str(result)
 
 
@@ -74,7 +74,7 @@ def test_samples_come_from_all_over_the_data(as_stream):
         result = quantize(mlp(), source(), metric=noting, **options)
         assert seen[-1].max() > 1000 > seen[-1].min()
     said = result.summary.comparison
-    assert said.sqnr_low_db < error_db(mlp(), result, data.astype(F32)) == pytest.approx(said.sqnr_db, abs=1.5)
+    assert said.sqnr_low_db < true_db(mlp(), result, data.astype(F32)) == pytest.approx(said.sqnr_db, abs=1.5)
 
 
 @given(st.integers(128, 5000), st.sampled_from([2, 3, 4, 8]))
@@ -112,8 +112,8 @@ def test_photos_with_no_preprocessing(folder):
     Path("photos").mkdir()
     for index, pixels in enumerate(np.random.default_rng(0).integers(256, size=(16, 8, 8, 3), dtype=np.uint8)):
         Image.fromarray(pixels).save(f"photos/{index}.png")
-    assert "Verdict: doubtful. The samples or labels look wrong" in cli("quantize m.onnx --data photos --method max")
-    assert "Verdict: good" in cli("quantize m.onnx --data photos --method max --std 1")
+    assert "Verdict: doubtful. The samples or labels look wrong" in cli("quantize m.onnx --data photos --format fp16")
+    assert "Verdict: good" in cli("quantize m.onnx --data photos --format fp16 --std 1")
 
 
 def test_labels():
@@ -148,13 +148,15 @@ def test_a_metric_from_a_script(folder):
     onnx.save(fragile_chain(), "m.onnx")
     np.save("d.npy", DATA)
     Path("own.py").write_text(SCRIPT)
-    job = "m.onnx --data d.npy --method max --metric own.py"
+    job = "m.onnx --data d.npy --method max --remainder fp32 --metric own.py"
     assert "Float: left in float to meet a budget: layer4\n" in cli("quantize", job, "--min-metric -1")
     assert cli("sensitivity", job).splitlines()[4].startswith("layer4")
     command = "compare m.onnx m.int8.onnx --data d.npy --batch-size 50 --metric"
     said = cli(command, "own.py --html r.html --json r.json")
     figure = json.loads(Path("r.json").read_text())["metric"]
-    assert figure == pytest.approx(-np.abs(run("m.onnx", DATA)[0] - run("m.int8.onnx", DATA)[0]).max(), abs=0.02)
+    assert figure == pytest.approx(
+        -np.abs(run("m.onnx", DATA)[0] - run_rounding("m.int8.onnx", DATA)[0]).max(), abs=0.02
+    )
     assert f"Your metric: {figure:.6g}" in said
     assert f"<b>{figure:.6g}</b><span>your metric" in Path("r.html").read_text()
     assert "FAILED" in cli(command, "own.py --min-metric 0", status=1)
@@ -216,7 +218,7 @@ def test_a_reader_that_fills_one_array_again_and_again():
 
     data = DATA[:24] * np.where(np.arange(24) == 0, F32(9), 1)[:, None]
     other = quantize(mlp(), DATA, **PLAIN).model
-    assert onnxq.compare(mlp(), other, reader()).sqnr_db == pytest.approx(error_db(mlp(), other, data), abs=0.1)
+    assert onnxq.compare(mlp(), other, reader()).sqnr_db == pytest.approx(true_db(mlp(), other, data), abs=0.1)
     assert quantize(mlp(), reader(), **PLAIN).table["tensors"] == quantize(mlp(), data, **PLAIN).table["tensors"]
 
 

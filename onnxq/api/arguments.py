@@ -17,13 +17,17 @@ from onnxq.graph.ir import Model
 from onnxq.graph.load import ModelSource, load
 from onnxq.passes.prepare.trt_fp8 import with_standard_fp8
 from onnxq.recipe.validation import require_choice
+from onnxq.runtime.session import Runtime
+from onnxq.runtime.support import find_types
 
 OpLibraries = PathLike | Sequence[PathLike] | None
 
 
 def open_model(source: ModelSource, label: str = "the model") -> Model:
     """The model that an argument stands for."""
-    return with_standard_fp8(load(source, label))
+    model = with_standard_fp8(load(source, label))
+    find_types(model, Runtime())
+    return model
 
 
 def criteria_of(

@@ -61,6 +61,7 @@ def bench(
                 result,
                 warnings=[*result.warnings, f"{reason}. Use --runtime trtexec, or quantize with --target onnxruntime"],
             )
+    result = replace(result, warnings=[*result.warnings, *samples.notes])
     if min_speedup is None or result.speedup_low >= min_speedup:
         return result
     figures = f"the speed-up is {result.speedup:.2f}x, and may be as low as {result.speedup_low:.2f}"

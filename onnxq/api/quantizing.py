@@ -10,6 +10,7 @@ from onnxq.data.text import text_mask
 from onnxq.errors import Error, quoted
 from onnxq.evaluation.criteria import Metric
 from onnxq.evaluation.gates import Gates
+from onnxq.evaluation.verdict import with_least_verdict
 from onnxq.files import PathLike
 from onnxq.formats.statistics import SavedStatistics, read_stats
 from onnxq.graph.load import ModelSource
@@ -19,7 +20,9 @@ from onnxq.pipeline.jobs import completed, describe_plan, quantize_model, rank_m
 from onnxq.pipeline.preparation import prepare_verified
 from onnxq.pipeline.settings import judging, settle_for_plan, settle_for_ranking, settle_recipe, under_budget
 from onnxq.recipe import Recipe, checked_recipe
+from onnxq.recipe.validation import require_choice
 from onnxq.report.html import sensitivity_page
+from onnxq.results.comparison import VERDICTS
 from onnxq.results.summary import PlanResult
 from onnxq.runtime.cluster import open_executor
 from onnxq.runtime.session import Runtime
@@ -46,6 +49,7 @@ def quantize(
     min_agreement: float | None = None,
     max_drop: float | None = None,
     min_metric: float | None = None,
+    min_verdict: str | None = None,
     tune: bool = False,
     provider: str | None = None,
     op_library: OpLibraries = None,
@@ -54,15 +58,14 @@ def quantize(
     """Quantize a model, given as a path or a ModelProto, which is left as it is.
 
     With a budget (`min_score` and the next four), the least compute that meets it stays in float. With `tune`, so
-    does what measures slower when quantized on this machine.
+    does what measures slower when quantized on this machine. A verdict under `min_verdict` raises nothing: see the
+    result's `passed`.
     """
     gates = Gates(min_sqnr, min_agreement, max_drop, min_metric, min_score)
     gates.require_inputs(labels is not None, metric is not None)
-    if (
-        data is None
-        and eval_data is None
-        and (gates or tune or labels is not None or metric or task not in (None, "auto", "raw"))
-    ):
+    require_choice("min_verdict", min_verdict or "doubtful", VERDICTS)
+    is_judged = gates or labels is not None or metric or task not in (None, "auto", "raw")
+    if data is None and eval_data is None and (is_judged or tune or min_verdict not in (None, "bad")):
         raise Error("got no samples, expected some to judge on. Give --eval-data or --data")
     if stats is not None and scales is not None:
         raise Error("got both --stats and --scales, expected one: each decides the scales")
@@ -79,12 +82,16 @@ def quantize(
             f"--tune times onnxruntime's CPU provider, and the target is {recipe.target}. Add --target onnxruntime, or "
             "time the engines with `onnxq bench --runtime trtexec`"
         )
-    criteria = criteria_of(labels, recipe.output_mask, metric, task, recipe.judge_output)
+    criteria = replace(criteria_of(labels, recipe.output_mask, metric, task, recipe.judge_output), gates=gates)
     if data is None and eval_data is None and (recipe.output_mask or recipe.judge_output) and table is None:
         warnings.append("--output-mask and --judge-output do nothing, as there are no samples to judge on")
     with open_executor(runtime, scheduler) as executor:
         split = split_data(source, recipe, data, eval_data, criteria, executor, searching=bool(gates))
-        outcome = quantize_model(prepare_verified(source, recipe, split.first), split, gates, table or saved, tune)
+        prepared = prepare_verified(source, recipe, split.first)
+        outcome = quantize_model(prepared, split, gates, table or saved, tune, cut.ops)
+    if outcome.summary.comparison is not None:
+        comparison = with_least_verdict(outcome.summary.comparison, min_verdict, gates)
+        outcome = replace(outcome, summary=replace(outcome.summary, comparison=comparison))
     return Quantized(
         completed(outcome, cut, unreached + warnings), [*source.files, *split.files, *paths_among(stats, scales)]
     )
@@ -134,7 +141,7 @@ def sensitivity(
     criteria = criteria_of(labels, recipe.output_mask, metric, task, recipe.judge_output)
     with open_executor(runtime, scheduler) as executor:
         split = split_data(source, recipe, data, eval_data, criteria, executor, searching=True)
-        ranking, details = rank_model(prepare_verified(source, recipe, split.first), split, saved, rank_by)
+        ranking, details = rank_model(prepare_verified(source, recipe, split.first), split, saved, rank_by, cut.ops)
     return SensitivityResult.of(
         replace(ranking, warnings=unreached + warnings + cut.warnings),
         lambda result: sensitivity_page(source.name, result, details()),

@@ -50,6 +50,11 @@ class Quantized(Printed):
         self.recipe = outcome.budget_recipe
         """After a budget or `tune`: the recipe that gives the same model with no search."""
 
+    @property
+    def passed(self) -> bool:
+        """Whether the verdict reaches `min_verdict`."""
+        return self.summary.passed
+
     @cached_property
     def model(self) -> onnx.ModelProto:
         """The model, as a copy: changes to it do not reach `save`."""

@@ -20,20 +20,20 @@ from onnxq.targets import DEFAULT_GPU, GPUS, RUNTIMES, TARGETS
 @shared.data_options
 @shared.judging_options
 @shared.gate_options
+@shared.verdict_option
 @click.option("--layers", is_flag=True, help="Also give the error after each layer.")
 @shared.json_option
 @shared.html_option
 def compare(fp32: Path, quantized: Path, json_path: Path | None, html_path: Path | None, **options: Any) -> None:
-    """Say how well one model keeps another's answers. A gate that fails gives exit status 1."""
+    """Say how well one model keeps another's answers. A bad verdict or a gate that fails gives exit status 1."""
     from onnxq.report.terminal import comparison_text
 
     shared.require_outputs(options, [json_path, html_path], fp32, quantized)
     if options["scheduler"] is not None:
         raise Error("--scheduler spreads calibration and sensitivity, and compare does neither. Drop it")
     data = shared.required_data(options, "eval_data" if options["eval_data"] else "data")
-    given = shared.picked(
-        options, "task", "metric", "judge_output", "labels", "output_mask", *shared.GATES, "provider", "op_library"
-    )
+    judging = ("task", "metric", "judge_output", "labels", "output_mask", "min_verdict")
+    given = shared.picked(options, *judging, *shared.GATES, "provider", "op_library")
     result = onnxq.compare(fp32, quantized, data, layers=options["layers"] or html_path is not None, **given)
     pages = {} if html_path is None else {html_path: result.to_html()}
     _report(result, comparison_text(result, options["layers"]), json_path, pages)

@@ -1,5 +1,6 @@
 """The commands that write a quantized model."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,15 @@ from onnxq.files import beside, file_path
 @shared.recipe_options
 @shared.judging_options
 @shared.gate_options
+@shared.verdict_option
 @click.option("--tune", is_flag=True, help="For --target onnxruntime: leave in float what measures slower.")
 @shared.json_option
 @shared.html_option
 def quantize(model: Path, place: str | None, json_path: Path | None, html_path: Path | None, **options: Any) -> None:
     """Write a quantized model and its scale table. It is INT8 unless --format says otherwise.
 
-    With a budget, such as --min-score or --min-sqnr, the least compute that meets it stays in float.
+    With a budget, such as --min-score or --min-sqnr, the least compute that meets it stays in float. A bad verdict
+    gives exit status 1, and the files are still written.
     """
     from onnxq.api.arguments import paths_among
     from onnxq.report.terminal import summary_text
@@ -40,10 +43,12 @@ def quantize(model: Path, place: str | None, json_path: Path | None, html_path: 
     has_recipe = options["tune"] or any(options[gate] is not None for gate in shared.GATES)
     extras = [beside(output, ".scales.json"), beside(output, ".recipe.toml") if has_recipe else None]
     shared.require_outputs(options, [output, *extras, json_path, html_path], model)
-    result = onnxq.quantize(model, **shared.job_arguments(options, "scales", "tune", *shared.GATES))
+    result = onnxq.quantize(model, **shared.job_arguments(options, "scales", "tune", "min_verdict", *shared.GATES))
     result.files_read += paths_among(options["recipe"])
     output = output_for(result.summary.format)  # a table or a quantized source may have decided it
     click.echo(summary_text(result.summary, result.save(output, json=json_path, html=html_path)))
+    if not result.passed:
+        sys.exit(1)
 
 
 @click.command()

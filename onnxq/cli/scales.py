@@ -30,6 +30,8 @@ def calibrate(model: Path, output: Path, shard: str, **options: Any) -> None:
     given = shared.picked(options, "all_tensors", *shared.RUNNING)
     stats = onnxq.calibrate(model, shared.required_data(options), shard=(int(numbers[1]), int(numbers[2])), **given)
     stats.save(output)
+    for note in stats.notes:
+        click.echo(note)
     click.echo(f"Wrote {printable(output)}: statistics of {stats.samples} samples{left_over_note(stats.left_over)}")
 
 

@@ -61,7 +61,7 @@ class DataProfile:
 
     def note(self, batch: Batch) -> None:
         arrays = {name: values for name, values in batch.feed.items() if isinstance(values, np.ndarray)}
-        small = {k: x for k, x in arrays.items() if x.dtype.kind == "i" and x.ndim < 2 and x.size <= _LARGEST_RANK}
+        small = {k: x for k, x in arrays.items() if x.dtype.kind == "i" and x.size <= _LARGEST_RANK}
         seen = DataProfile.between(
             {name: (list(values.shape),) * 2 for name, values in arrays.items()},
             {name: (values.reshape(-1).tolist(),) * 2 for name, values in small.items()},

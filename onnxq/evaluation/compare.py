@@ -14,7 +14,7 @@ from onnxq.errors import Error, quoted
 from onnxq.evaluation.accumulator import ErrorAccumulator
 from onnxq.evaluation.contender import Contender, Observed, needs_free_run
 from onnxq.evaluation.criteria import Criteria, at_real_tokens
-from onnxq.evaluation.reference import Reference, ReferenceRun
+from onnxq.evaluation.reference import Reference, ReferenceRun, sample_rows
 from onnxq.evaluation.stress import StressSource
 from onnxq.formats.metadata import ChannelTransform, changed_tensors, read_metadata
 from onnxq.graph.ir import FLOAT32, Model, Node, Tensor
@@ -23,7 +23,8 @@ from onnxq.graph.per_token import biased_result
 from onnxq.graph.quantizers import count_layers
 from onnxq.graph.rotation import is_rotation
 from onnxq.graph.taps import can_tap
-from onnxq.numerics.metrics import ErrorSums
+from onnxq.numerics.arrays import Array
+from onnxq.numerics.signal import SignalAndNoise
 from onnxq.passes.half_rounding import with_half_rounding
 from onnxq.passes.probe import Probe
 from onnxq.progress import bar
@@ -39,9 +40,9 @@ def compare_models(
 ) -> Comparison:
     """The second model's error at its outputs, and with `layers` after each layer, in one pass."""
     reference, twins = Reference(fp32, criteria), paired_outputs(fp32, quantized)
-    other = Probe(with_half_rounding(quantized, runtime))
+    other = Probe(quantized)
     watched = _watch_layers(reference, other) if layers else {}
-    differences, changes = {node: ErrorSums() for node in watched}, changed_tensors(quantized)
+    differences, changes = {node: SignalAndNoise() for node in watched}, changed_tensors(quantized)
     first, seen = Session(reference.model, runtime), StressSource()
 
     def expected_for(batch: Batch) -> tuple[ReferenceRun, dict[Any, Any]]:
@@ -51,11 +52,10 @@ def compare_models(
     batches = iter(batches)
     head = [next(batches)]
     head += islice(batches, FEW // head[0].count)
-    task = reference.task_for(expected_for(batch)[0] for batch in head)
+    task, criteria = reference.task_for(expected_for(batch)[0] for batch in head)
     accumulator = ErrorAccumulator(reference.layout, criteria, task)
-    contender = Contender(
-        other.model, reference.layout, needs_free_run(criteria, task, reference.layout.decided), twins
-    )
+    runs_free = needs_free_run(criteria, task, reference.layout.decided)
+    contender = Contender(with_half_rounding(other.model, runtime), reference.layout, runs_free, twins)
     second = Session(contender.model, runtime)
 
     def observe(run: ReferenceRun) -> tuple[Observed, dict[Any, Any]]:
@@ -74,13 +74,23 @@ def compare_models(
             for node, name in watched.items():
                 if want[node].shape == got[node].shape:
                     values = changes[name].undo(got[node]) if name in changes else got[node]
-                    differences[node].add(at_real_tokens(want[node], mask), at_real_tokens(values, mask))
+                    _add_samples(differences[node], want[node], values, mask, batch.count)
             del want, got  # or two batches of activations would be alive at once
             progress.update(batch.samples)
-    stress = seen.stress(reference, lambda: first)
+    stress = seen.stress(reference, lambda: first, criteria.output_mask)
     accumulator.add_stress(stress, (observe(run)[0] for run in (*stress.peaks, *stress.blends)))
-    errors = [LayerError(x.name, x.op, d.sqnr_db, d.cosine, d.largest) for x, d in differences.items() if d.count]
+    errors = [
+        LayerError(node.name, node.op, error.sqnr_db, error.sums.cosine, error.sums.largest)
+        for node, error in differences.items()
+        if error.sums.count
+    ]
     return with_layer_counts(replace(accumulator.result(), layers=errors), quantized)
+
+
+def _add_samples(error: SignalAndNoise, want: Array, got: Array, mask: Array | None, count: int) -> None:
+    for rows in sample_rows([want], count):
+        own_mask = None if mask is None else mask[rows]
+        error.add(at_real_tokens(want[rows], own_mask), at_real_tokens(got[rows], own_mask))
 
 
 def with_layer_counts(result: Comparison, quantized: Model) -> Comparison:

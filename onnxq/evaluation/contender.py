@@ -33,6 +33,11 @@ class Observed:
     """By their index among the reference's."""
 
 
+def run_as_observed(run: ReferenceRun) -> Observed:
+    """What a model with no error would give."""
+    return Observed(run.outputs, run.outputs, dict(enumerate(run.choices)))
+
+
 class Contender:
     """A model with a switch at each of the reference's choices."""
 

@@ -1,7 +1,7 @@
 """What a model is judged by beside its raw error."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from onnxq.data.batch import Batch
 from onnxq.data.samples import Samples
 from onnxq.errors import Error
+from onnxq.evaluation.gates import Gates
 from onnxq.numerics.arrays import Array
 
 Outputs = dict[str, Any]
@@ -32,12 +33,14 @@ class Criteria:
     judged_outputs: Sequence[str] = ()
     state: Sequence[str] = ()
     """The outputs that are known to feed the next step."""
+    gates: Gates = field(default_factory=Gates)
+    """The limits in force. Some figures get a bound only where one asks for it."""
 
     def mask_of(self, batch: Batch) -> Array | None:
         return None if self.output_mask is None else batch.feed[self.output_mask]
 
     def only_mask(self) -> "Criteria":
-        """Without the task, the labels and the user's metric."""
+        """Without the task, the labels, the user's metric and the gates."""
         return Criteria(output_mask=self.output_mask, judged_outputs=self.judged_outputs, state=self.state)
 
     def require_label_count(self, samples: Samples) -> None:
@@ -45,6 +48,17 @@ class Criteria:
         count = samples.profile.used + samples.profile.left_over
         if self.labels is not None and count and samples.data.max_samples is None and len(self.labels) != count:
             raise Error(f"labels: got {len(self.labels)}, expected {count}, one for each sample")
+
+
+def magnified(want: Outputs, got: Outputs, factor: float) -> Outputs:
+    """A model's outputs with their error multiplied. Only float arrays of FP32's shape change."""
+    found = dict(got)
+    for name, values in want.items():
+        if isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.shape == np.shape(got[name]):
+            with np.errstate(all="ignore"):
+                moved = np.asarray(values + factor * (got[name] - values), values.dtype)
+            found[name] = np.where(np.isfinite(moved), moved, got[name])
+    return found
 
 
 def unmasked(values: Array, mask: Array | None) -> Array:

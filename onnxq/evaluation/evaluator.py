@@ -2,20 +2,22 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain
 
 from onnxq.data.batch import Batch
 from onnxq.data.disk_cache import DiskCache
 from onnxq.evaluation.accumulator import ErrorAccumulator
-from onnxq.evaluation.contender import Contender, Observed, needs_free_run
+from onnxq.evaluation.contender import Contender, Observed, needs_free_run, run_as_observed
 from onnxq.evaluation.criteria import Criteria, Outputs
 from onnxq.evaluation.reference import OutputLayout, Reference, ReferenceRun
 from onnxq.evaluation.stress import Stress, StressSource
 from onnxq.evaluation.tasks.base import Task
-from onnxq.evaluation.tasks.language import probability_weighted
+from onnxq.evaluation.tasks.classify import Classify
+from onnxq.evaluation.tasks.language import Language, probability_weighted
 from onnxq.graph.ir import Model
 from onnxq.numerics.arrays import Array
+from onnxq.numerics.signal import SignalAndNoise
 from onnxq.passes.half_rounding import with_half_rounding
 from onnxq.results.comparison import Comparison
 from onnxq.runtime.parallel import run_each
@@ -35,22 +37,35 @@ class Evaluator:
     task: Task | str = ""
     """Or why there is none."""
     stress: Stress = field(default_factory=Stress)
-    token_logits: str | None = None
-    """A language model's output, which refinement weighs by the tokens' probabilities."""
+    logits_task: Language | Classify | None = None
+    """What the outputs surely are, which refinement goes by whichever task the user named."""
 
     @staticmethod
     def of(model: Model, batches: Iterable[Batch], runtime: Runtime, criteria: Criteria, origin: str) -> "Evaluator":
         reference = Reference(model, criteria)
         runs = DiskCache(reference.digests(batches, runtime, "running FP32", reference.run_of)).filled()
-        logits = next((reference.token_logits(run) for run in runs), None)
-        return Evaluator(runs, reference.layout, criteria, runtime, origin, reference.task_for(runs), Stress(), logits)
+        task, criteria = reference.task_for(runs)
+        return Evaluator(runs, reference.layout, criteria, runtime, origin, task, Stress(), reference.logits_task(runs))
+
+    @property
+    def token_logits(self) -> str | None:
+        """A language model's output, which refinement weighs by the tokens' probabilities."""
+        return self.logits_task.output if isinstance(self.logits_task, Language) else None
 
     def with_stress(self, model: Model, source: StressSource) -> "Evaluator":
         """With the FP32 `model`'s results for the made-up samples that the lower bound needs."""
         if not source:
             return self
         reference = Reference(model, self.criteria)
-        return replace(self, stress=source.stress(reference, cache(lambda: Session(reference.model, self.runtime))))
+        open_session = cache(lambda: Session(reference.model, self.runtime))
+        return replace(self, stress=source.stress(reference, open_session, self.criteria.output_mask))
+
+    def followed_by(self, model: Model, batches: Iterable[Batch]) -> "Evaluator":
+        """With samples that calibrate after its own. The FP32 `model` runs on each only when it is first read."""
+        reference = Reference(model, self.criteria)
+        more = reference.digests(batches, self.runtime, "running FP32", reference.run_of)
+        criteria = replace(self.criteria, metric=None)
+        return replace(self, runs=DiskCache(chain(self.runs, more)), criteria=criteria, origin="calibration")
 
     def without_task(self) -> "Evaluator":
         return replace(self, task="")
@@ -69,19 +84,35 @@ class Evaluator:
 
     def score(self, model: Model) -> Comparison:
         """All of a model's figures, with their bounds."""
-        contender = self.contender(with_half_rounding(model, self.runtime), free_outputs=True)
-        observed = self._observe(contender, chain(self.runs, self.stress.peaks, self.stress.blends))
+        observed = self.observe(model, chain(self.runs, self.stress.peaks, self.stress.blends))
         errors = self.accumulate(observed)
         errors.add_stress(self.stress, observed)
         return errors.result()
 
+    def observe(self, model: Model, runs: Iterable[ReferenceRun]) -> Iterator[Observed]:
+        """What a model gives for each run, with FP16 rounded as a GPU rounds it."""
+        return self._observe(self.contender(with_half_rounding(model, self.runtime), free_outputs=True), runs)
+
+    def best_possible(self) -> Comparison:
+        """The figures of a model with no error, whose bounds are the most that these samples can show."""
+        return self.accumulate(run_as_observed(run) for run in self.runs).result()
+
     def noises(self, model: Model) -> Array:
         """Each sample's share of the worst output's noise, relative to its whole signal."""
-        errors = ErrorAccumulator(self.layout, self.criteria)
-        for run, observed in zip(self.runs, self._observe(self.contender(model), self.runs), strict=True):
+        contender = self.contender(with_half_rounding(model, self.runtime))
+        return self._weighed_errors(self._observe(contender, self.runs)).sample_noises()
+
+    @cached_property
+    def signals(self) -> dict[str, SignalAndNoise]:
+        """The signal in each tensor and part, as `noises` takes it."""
+        return self._weighed_errors(map(run_as_observed, self.runs)).by_tensor()
+
+    def _weighed_errors(self, observed: Iterable[Observed]) -> ErrorAccumulator:
+        errors = ErrorAccumulator(self.layout, self.criteria.only_mask())
+        for run, one in zip(self.runs, observed, strict=True):
             expected = replace(run, outputs=self.weighed(run, run.outputs))
-            errors.add(expected, replace(observed, held=self.weighed(run, observed.held)))
-        return errors.sample_noises()
+            errors.add(expected, replace(one, held=self.weighed(run, one.held)))
+        return errors
 
     def weighed(self, run: ReferenceRun, outputs: Outputs) -> Outputs:
         """A model's outputs for a run, as refinement judges them."""

@@ -1,10 +1,10 @@
 """The limits that a model must keep: gates for `compare`, and a budget for `quantize`."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from numbers import Real
 
-from onnxq.errors import Error
+from onnxq.errors import Error, quoted
 from onnxq.results.comparison import Comparison
 
 
@@ -37,6 +37,8 @@ class Gates:
     def failures(self, result: Comparison) -> list[str]:
         """The limits that the measured figures miss."""
         found = [f"{name!r} overflows in FP16" for name in result.overflows[:1] if self]
+        if self and result.unjudged_differs:
+            found.append(f"the models differ after {quoted(result.unjudged_ops)}, where they could not be judged")
         if self.min_score is not None:
             if result.task is None:
                 raise without_task("--min-score", result.raw_because)
@@ -61,21 +63,72 @@ class Gates:
         return found
 
     def risks(self, result: Comparison) -> list[str]:
-        """The limits that unseen samples may miss. A budget must keep these too.
+        """The limits that are missed, or else those that unseen samples may miss. A budget must keep these too."""
+        return self.failures(result) or [
+            f"on unseen samples {bound.figure} may be {bound.value:.4g}{bound.unit}, which misses {bound.option}"
+            for bound in self._bounds(result)
+            if not bound.is_kept
+        ]
 
-        A perfect score passes however wide its interval is, as no model could do better on these samples.
-        """
-        found, task = self.failures(result), result.task
-        if not found and self.min_sqnr is not None and not result.sqnr_low_db >= self.min_sqnr:
+    def for_few_samples(self) -> "Gates":
+        """Without the limits on shares of answers, which a few samples seldom prove."""
+        return replace(self, min_agreement=None, max_drop=None, min_score=None)
+
+    def samples_needed(self, best_possible: Comparison) -> dict[str, float]:
+        """The limits that not even a model with no error could prove on these samples, each with how many would."""
+        needed = {}
+        for bound in self._bounds(best_possible):
+            if bound.perfect is not None and not bound.is_kept:
+                # With no miss, a bound's distance from the perfect figure falls as one over the samples.
+                shown, allowed = bound.distances()
+                needed[bound.option] = best_possible.samples * shown / allowed if allowed > 0 else math.inf
+        return needed
+
+    def _bounds(self, result: Comparison) -> list["_Bound"]:
+        found = []
+        if self.min_sqnr is not None:
+            found.append(_Bound("--min-sqnr", self.min_sqnr, "SQNR", result.sqnr_low_db, " dB"))
+        if self.min_score is not None and result.task is not None:
+            found.append(_Bound("--min-score", self.min_score, "the score", result.task.low, "%", 100))
+        if self.min_agreement is not None and result.agreement_low is not None:
+            found.append(_Bound("--min-agreement", self.min_agreement, "agreement", result.agreement_low, "%", 100))
+        if self.max_drop is not None and result.accuracy is not None:
+            found.append(_Bound("--max-drop", self.max_drop, "the drop", result.accuracy.drop_high, " points", 0))
+        if self.min_metric is not None and result.metric_low is not None:
             found.append(
-                f"SQNR is {result.sqnr_db:.2f} dB here, but on unseen samples it may be as low as "
-                f"{result.sqnr_low_db:.2f}, under {self.min_sqnr:g}"
-            )
-        if not found and task and self.min_score is not None and task.low < self.min_score and task.score < 100:
-            found.append(
-                f"the score is {task.score:.2f}% here, but may be as low as {task.low:.2f}, under {self.min_score:g}"
+                _Bound("--min-metric", self.min_metric, "the metric", result.metric_low, "", result.metric_ceiling)
             )
         return found
+
+
+@dataclass(frozen=True)
+class _Bound:
+    """A limit, beside the worst that its figure may be on unseen samples."""
+
+    flag: str
+    limit: float
+    figure: str
+    value: float
+    unit: str
+    perfect: float | None = None
+    """What a model with no error gets, for a figure that counts answers."""
+
+    @property
+    def option(self) -> str:
+        return f"{self.flag} {self.limit:g}"
+
+    @property
+    def is_kept(self) -> bool:
+        return self.value <= self.limit if self.flag.startswith("--max") else self.value >= self.limit
+
+    def distances(self) -> tuple[float, float]:
+        """How far the bound and the limit lie on the worse side of the perfect figure."""
+        assert self.perfect is not None
+        sign = -1 if self.flag.startswith("--max") else 1
+        shown, allowed = sign * (self.perfect - self.value), sign * (self.perfect - self.limit)
+        if not self.unit:
+            return shown, allowed
+        return -math.log1p(-min(shown, 99.9) / 100), -math.log1p(-min(allowed, 99.9) / 100)  # shares multiply
 
 
 def without_task(option: str, raw_because: str) -> Error:

@@ -1,5 +1,6 @@
 """The running error of one output, and of its parts."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +9,9 @@ import numpy as np
 
 from onnxq.evaluation.criteria import unmasked
 from onnxq.numerics.arrays import Array
+from onnxq.numerics.hits import Hits, flip_factors
 from onnxq.numerics.intervals import StressErrors, sqnr_lower_bound
-from onnxq.numerics.metrics import ErrorSums, HitRate
+from onnxq.numerics.signal import SignalAndNoise
 from onnxq.results.comparison import OutputError
 
 
@@ -20,66 +22,84 @@ class TensorSums:
     name: str
     parts: list["TensorSums"] = field(default_factory=list)
     counts: bool = True
-    difference: ErrorSums = field(default_factory=ErrorSums)
-    agreement: HitRate = field(default_factory=HitRate)
+    bounds_agreement: bool = False
+    """Whether near misses are counted too, which takes time."""
+    error: SignalAndNoise = field(default_factory=SignalAndNoise)
+    agreement: Hits = field(default_factory=Hits)
     is_float: bool = True
     mismatches: int = 0
-    noises: list[float] = field(default_factory=list)
-    signals: list[float] = field(default_factory=list)
     stress: StressErrors | None = None
 
-    def add(self, want: Array, got: Array, owners: Array | None, mask: Array | None, samples: Sequence[Any]) -> None:
-        """Take in one run. `samples` has the index of each sample in it."""
+    @property
+    def is_seen(self) -> bool:
+        return len(self.error.noises) > 0
+
+    def add(
+        self, want: Array, got: Array, owners: Array | None, mask: Array | None, samples: Sequence[Any], continues: bool
+    ) -> None:
+        """Take in one run. `samples` has the index of each sample in it, and `continues` is true for a later step."""
         self.is_float = want.dtype.kind == "f"
         has_classes = want.ndim > 1 or (want.ndim == 1 and mask is None)
         has_classes = has_classes and want.shape[-1] > 1 and (mask is None or want.shape != mask.shape)
-        if want.shape != got.shape:  # none of it is right, as if it were all zeros
+        fits = want.shape == got.shape
+        if not fits:  # none of it is right, as if it were all zeros
             self.mismatches += 1
-            self.agreement.add(np.zeros(int(has_classes or not self.is_float), bool))
-            got, has_classes = np.zeros_like(want), False
-        elif not self.is_float:
-            self.agreement.add(unmasked(want == got, mask))
+            self.agreement.add(np.zeros(int(has_classes or not self.is_float), bool), continues)
+            got = np.zeros_like(want)
         if want.dtype.kind not in "biuf":
             want, got = np.ones(want.shape), want == got
         for rows in samples:
             own_mask = mask[rows] if mask is not None and want.shape[: mask.ndim] == mask.shape else None
-            pair = unmasked(want[rows], own_mask), unmasked(got[rows], own_mask)
-            self._add_sample(*pair)
-            if has_classes and self.is_float:
-                self.agreement.add(pair[0].argmax(-1) == pair[1].argmax(-1))
+            wanted = unmasked(want[rows], own_mask)
+            given = unmasked(got[rows], own_mask)
+            self.error.add(wanted, given, continues)
+            if fits and not self.is_float:
+                self.agreement.add(wanted == given, continues)
+            elif fits and has_classes:
+                self._add_top_classes(wanted, given, continues)
             if owners is not None and self.is_float:
-                self._add_parts(*pair, unmasked(owners[rows], own_mask), has_classes)
-
-    def join_last_two(self) -> None:
-        """Count the last run with the one before it, as a sequence's steps are one sample."""
-        for sums in (self, *self.parts):
-            for figures in (sums.noises, sums.signals):
-                figures[-2:] = [sum(figures[-2:])] if figures else []
+                self._add_parts(wanted, given, unmasked(owners[rows], own_mask), fits and has_classes, continues)
 
     def set_stress(self, tail_exponent: float, peak: "TensorSums", blends: "TensorSums") -> None:
         """Take in the same tensor's sums over the made-up samples."""
         for own, at_peak, blended in zip(*((one, *one.parts) for one in (self, peak, blends)), strict=True):
-            own.stress = StressErrors(
-                tail_exponent, blended.difference, at_peak.difference.noise / max(len(at_peak.noises), 1)
-            )
+            values_per_sample = own.error.sums.count / max(len(own.error.noises), 1)
+            sums = blended.error.sums
+            blend_noise = values_per_sample * sums.noise / sums.count if sums.count else None
+            peak_noise = at_peak.error.sums.noise / max(len(at_peak.error.noises), 1)
+            own.stress = StressErrors(tail_exponent, blend_noise, peak_noise)
 
     def result(self) -> OutputError:
-        sums, parts = self.difference, [part.result() for part in self.parts if part.difference.count]
-        low = sqnr_lower_bound(np.array(self.noises), np.array(self.signals), self.stress)
-        figures = (sums.sqnr_db, sums.cosine, sums.largest, self.agreement.percent, parts, self.is_float)
-        return OutputError(self.name, *figures, self.mismatches, min(low, sums.sqnr_db), self.counts)
+        sqnr_db = self.error.sqnr_db
+        return OutputError(
+            name=self.name,
+            sqnr_db=sqnr_db,
+            cosine=self.error.sums.cosine,
+            max_abs_error=self.error.sums.largest,
+            agreement=self.agreement.percent,
+            parts=[part.result() for part in self.parts if part.error.sums.count],
+            is_float=self.is_float,
+            shape_mismatches=self.mismatches,
+            sqnr_low_db=min(sqnr_lower_bound(self.error.noises, self.error.signals, self.stress), sqnr_db),
+            counts=self.counts,
+        )
 
-    def _add_sample(self, want: Array, got: Array) -> None:
-        sample = ErrorSums()
-        sample.add(want, got)
-        self.difference.merge(sample)
-        self.noises.append(sample.noise)
-        self.signals.append(sample.signal)
+    def _add_top_classes(self, want: Array, got: Array, continues: bool) -> None:
+        factors = flip_factors(want, got) if self.bounds_agreement else None
+        self.agreement.add(want.argmax(-1) == got.argmax(-1), continues, factors)
 
-    def _add_parts(self, want: Array, got: Array, owners: Array, has_classes: bool) -> None:
+    def _add_parts(self, want: Array, got: Array, owners: Array, has_classes: bool, continues: bool) -> None:
         for index, part in enumerate(self.parts):
             inside = owners == index
-            part._add_sample(want[inside], got[inside])
+            shape = _block_shape(inside)
+            part.error.add(want[inside].reshape(shape), got[inside].reshape(shape), continues)
             if has_classes and (rows := inside.sum(-1) > 1).any():
-                best = [np.where(inside, values, -np.inf).argmax(-1)[rows] for values in (want, got)]
-                part.agreement.add(best[0] == best[1])
+                wanted, given = (np.where(inside, values, -np.inf)[rows] for values in (want, got))
+                part._add_top_classes(wanted, given, continues)
+
+
+def _block_shape(inside: Array) -> list[int]:
+    """A part's shape. It keeps its axes where it fills a block, so that each channel has a mean of its own."""
+    axes = range(inside.ndim)
+    shape = [int(np.count_nonzero(inside.any(tuple(set(axes) - {axis})))) for axis in axes]
+    return shape if np.count_nonzero(inside) == math.prod(shape) else [-1]

@@ -1,7 +1,7 @@
 """The FP32 model that others are judged against."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from onnxq.evaluation.criteria import Criteria, Outputs
 from onnxq.evaluation.parts import OutputParts
 from onnxq.evaluation.tasks import choose_task
 from onnxq.evaluation.tasks.base import Evidence, Example, Task
+from onnxq.evaluation.tasks.classify import Classify
 from onnxq.evaluation.tasks.language import Language
 from onnxq.graph.choices import find_choices
 from onnxq.graph.functions import inline_local_functions
@@ -102,24 +103,34 @@ class Reference(Probe):
         ]
         return ReferenceRun(batch, {name: values[name] for name in self._kept}, owners, choices)
 
-    def task_for(self, runs: Iterable[ReferenceRun]) -> Task | str:
-        """The task that the first few runs fit, or why the raw outputs are judged."""
-        if self._criteria.task == "raw":
-            return ""
+    def task_for(self, runs: Iterable[ReferenceRun]) -> tuple[Task | str, Criteria]:
+        """The task that the first few runs fit, or why the raw outputs are judged.
+
+        With it come the criteria, which get the task's mask of padding if they have none.
+        """
+        criteria = self._criteria
+        if criteria.task == "raw":
+            return "", criteria
+        evidence = self._evidence(runs)
+        task = choose_task(criteria.task, evidence, criteria.labels is not None)
+        if isinstance(task, Task) and criteria.output_mask is None:
+            criteria = replace(criteria, output_mask=task.padding_input(evidence))
+        return task, criteria
+
+    def logits_task(self, runs: Iterable[ReferenceRun]) -> Language | Classify | None:
+        """The task of a model that surely gives the logits of tokens or of classes, whichever task the user named."""
+        evidence = self._evidence(runs)
+        tasks = (kind.fitted(evidence) for kind in (Language, Classify))
+        return next((task for task in tasks if task is not None and task.is_certain(evidence)), None)
+
+    def _evidence(self, runs: Iterable[ReferenceRun]) -> Evidence:
         examples: list[Example] = []
         for run in runs:
             examples += [one for one, _ in examples_of(run, self.layout.answers, self._criteria)]
             size = len(examples) * sum(values.nbytes for values in examples[0].outputs.values())
             if len(examples) >= _EXAMPLES or size > _MOST_EXAMPLE_BYTES:
                 break
-        evidence = Evidence(self.model, examples[:_EXAMPLES])
-        return choose_task(self._criteria.task, evidence, self._criteria.labels is not None)
-
-    def token_logits(self, run: ReferenceRun) -> str | None:
-        """The output that holds a language model's logits, if it is one, whichever task the user named."""
-        evidence = Evidence(self.model, [one for one, _ in examples_of(run, self.layout.answers, self._criteria)][:1])
-        language = Language.fitted(evidence)
-        return language.output if language is not None and language.is_certain(evidence) else None
+        return Evidence(self.model, examples[:_EXAMPLES])
 
 
 def examples_of(run: ReferenceRun, names: Sequence[str], criteria: Criteria) -> Iterator[tuple[Example, Any]]:
@@ -137,7 +148,7 @@ def examples_of(run: ReferenceRun, names: Sequence[str], criteria: Criteria) -> 
                 {name: values[rows] for name, values in outputs.items()},
                 mask,
                 count if rows is ... else 1,
-                bool(run.batch.carried),
+                not run.batch.samples,
             ),
             rows,
         )

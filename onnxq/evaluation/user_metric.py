@@ -1,20 +1,30 @@
 """The user's own metric: a function, or one in a script."""
 
 import inspect
+import math
 import os
 import re
 import runpy
+from dataclasses import replace
 from functools import wraps
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from onnxq.data.python_objects import running_script
 from onnxq.errors import Error, one_line
-from onnxq.evaluation.criteria import Metric, Outputs
+from onnxq.evaluation.criteria import Metric, Outputs, magnified
 from onnxq.evaluation.reference import ReferenceRun
 from onnxq.files import PathLike
+from onnxq.numerics.arrays import Array, along
+from onnxq.numerics.intervals import SCORE_LEVEL
+from onnxq.results.comparison import Comparison
 
 _EXTRAS = ("inputs", "indices")
+_GROUPS = 10
+_UNSEEN_MISSES = -math.log(1 - SCORE_LEVEL)  # how many may be expected where none was seen
 
 
 class UserMetric:
@@ -23,21 +33,88 @@ class UserMetric:
     def __init__(self, function: Metric) -> None:
         self._function = function
         self._runs: tuple[list[Outputs], list[Outputs]] = ([], [])
+        self._samples: list[Array] = []
+        """For each run, the numbers of its samples."""
+        self._sample_count = 0
         self._extras: dict[str, list[Any]] = {name: [] for name in wanted_extras(function)}
 
     def add(self, expected: ReferenceRun, outputs: Outputs) -> None:
         batch = expected.batch
         self._runs[0].append(expected.outputs)
         self._runs[1].append(outputs)
+        self._sample_count += batch.samples
+        self._samples.append(np.arange(self._sample_count - batch.count, self._sample_count))
         for name, values in self._extras.items():
             values.append(batch.feed if name == "inputs" else list(range(batch.first, batch.first + batch.count)))
 
-    def result(self) -> float:
-        score = self._function(*self._runs, **self._extras)
+    def fill(self, result: Comparison, with_bound: bool) -> Comparison:
+        """The result with the metric. Its bound takes a dozen more calls of the function."""
+        score = self._call(*self._runs, **self._extras)
+        if not with_bound:
+            return replace(result, metric=score)
+        # A metric that counts right answers stays the same when the error shrinks a little. It shows no chance of a
+        # miss until it has seen one, so it is allowed a few, each of which costs one sample's share of its scale.
+        is_stepwise = self._with_error_scaled(0.99) == score
+        perfect = self._with_error_scaled(0) if is_stepwise else math.inf
+        unseen = _UNSEEN_MISSES * max(abs(perfect), 1) / self._sample_count if math.isfinite(perfect) else 0
+        with np.errstate(invalid="ignore"):  # an infinite score has no spread
+            low = score - math.hypot(self._margin_for_chance(), unseen)
+        return replace(result, metric=score, metric_low=low, metric_ceiling=perfect if unseen else None)
+
+    def _margin_for_chance(self) -> float:
+        """By a jackknife over groups of samples.
+
+        A function with neither `inputs` nor `indices` may pair the runs with labels of its own by their position.
+        So there a group keeps its place, and only loses its error.
+        """
+        from scipy.special import stdtrit  # slow to import
+
+        groups = min(_GROUPS, self._sample_count)
+        if groups < 2:
+            return math.inf
+        if self._extras and all(len(numbers) == 1 for numbers in self._samples):
+            scores = [self._without_runs(group, groups) for group in range(groups)]
+            standard_error = np.std(scores) * math.sqrt(groups - 1)
+        else:
+            scores = [self._without_error(group, groups) for group in range(groups)]
+            standard_error = np.std(scores, ddof=1) * math.sqrt(groups)
+        return float(stdtrit(groups - 1, SCORE_LEVEL) * standard_error)
+
+    def _with_error_scaled(self, factor: float) -> float:
+        wanted, given = self._runs
+        if not factor:
+            return self._call(wanted, wanted, **self._extras)
+        scaled = [magnified(want, got, factor) for want, got in zip(wanted, given, strict=True)]
+        return self._call(wanted, scaled, **self._extras)
+
+    def _without_runs(self, group: int, groups: int) -> float:
+        kept = [numbers[0] % groups != group for numbers in self._samples]
+        extras = {name: list(compress(values, kept)) for name, values in self._extras.items()}
+        return self._call(*(list(compress(side, kept)) for side in self._runs), **extras)
+
+    def _without_error(self, group: int, groups: int) -> float:
+        runs = zip(*self._runs, self._samples, strict=True)
+        mixed = [_exact_in_rows(want, got, numbers % groups == group) for want, got, numbers in runs]
+        return self._call(self._runs[0], mixed, **self._extras)
+
+    def _call(self, *runs: list[Outputs], **extras: list[Any]) -> float:
+        score = self._function(*runs, **extras)
         try:
             return float(score)
         except (TypeError, ValueError) as cause:
             raise Error(f"metric: got {one_line(repr(score))} from it, expected one number") from cause
+
+
+def _exact_in_rows(want: Outputs, got: Outputs, rows: Array) -> Outputs:
+    """One run's outputs, with FP32's for the chosen samples."""
+    if rows.all():
+        return want
+    mixed = dict(got)
+    for name, values in want.items():
+        has_rows = isinstance(values, np.ndarray) and values.shape[:1] == rows.shape
+        if has_rows and values.shape == np.shape(got[name]):
+            mixed[name] = np.where(along(rows, 0, values.ndim), values, got[name])
+    return mixed
 
 
 def wanted_extras(function: Metric) -> list[str]:

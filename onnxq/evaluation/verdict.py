@@ -1,26 +1,49 @@
-"""One verdict in plain words, with the next thing to try."""
+"""One verdict in plain words, with the next thing to try.
+
+"Good" is a promise about fresh data, so it goes by lower bounds. "Bad" goes by what was measured.
+"""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
-from onnxq.errors import shortened
+from onnxq.errors import quoted, shortened
 from onnxq.evaluation.gates import Gates
-from onnxq.results.comparison import Comparison, TaskScore
+from onnxq.results.comparison import VERDICTS, Comparison, OutputError
 from onnxq.results.summary import FAR_DB
 
-_GOOD_DB, _GOOD_LOW_DB = 25.0, 20.0
-_EXCUSING_LOW_DB, _MOST_EXCUSED_POINTS = 30.0, 5.0
+Finding = tuple[str, str]
+"""A reason, and the next step."""
+
+_GOOD_DB = 25.0
+_LEAST_DB_WITH_SCORE = 10.0  # ResNet-50 keeps 97% of its classes at 16 dB
+_RUINED_DB = 5.0
+_MOST_UNCERTAIN_DB = 6.0
 _LEAST_SAMPLES = 8
 _LEAST_SAME_CHOICES = 80.0
 _LEAST_SAME_BOXES = 25.0  # which of several overlapping boxes survives NMS matters little
-_RANKING = "`onnxq sensitivity` shows which layers do the harm."
 _MORE_SAMPLES = "Judge it on a few hundred samples that did not calibrate: `onnxq compare`, or --eval-data."
+_OWN_TASK = "Check it on your own task, with --metric."
 
 
 def with_verdict(result: Comparison, gates: Gates, origin: str = "evaluation") -> Comparison:
     """The result with the gates that it fails, and its verdict. `origin` is where its samples are from."""
     result = replace(result, failures=gates.failures(result))
-    verdict, reason, next_step = _verdict(result, origin)
+    fault = next(_faults(result), None)
+    if result.warnings and not result.overflows:
+        verdict = "doubtful" if fault is None else "bad"
+        reason = f"The samples or labels look wrong, so no figure here can be trusted. {result.warnings[0]}."
+        next_step = "Mend that, and run it again."
+    elif fault is not None:
+        verdict = "bad"
+        reason, next_step = fault
+    elif (doubt := next(_doubts(result, gates), None)) is not None:
+        verdict = "doubtful"
+        reason, next_step = doubt
+    else:
+        verdict = "good"
+        reason = _praise(result)
+        next_step = "Try it where it will run." if origin == "evaluation" else _MORE_SAMPLES
     # A limit on SQNR says nothing of a task's score.
     own_limits = gates if result.task is None else replace(gates, min_sqnr=None)
     if verdict == "bad" and result.passed and (own_limits or (gates and result.task and result.task.is_vague)):
@@ -28,99 +51,138 @@ def with_verdict(result: Comparison, gates: Gates, origin: str = "evaluation") -
     return replace(result, verdict=verdict, verdict_reason=reason, next_step=next_step)
 
 
-def _verdict(result: Comparison, origin: str) -> tuple[str, str, str]:
-    if result.overflows:
-        reason = (
-            f"On these samples {shortened(result.overflows[0])!r} grows too large for FP16, where it would be infinite."
-        )
-        return "bad", reason, "Calibrate on samples as large as these, or quantize with --remainder fp32."
-    verdict, reason = _by_error(result) if result.task is None else _by_score(result, result.task)
+def with_least_verdict(result: Comparison, min_verdict: str | None, gates: Gates) -> Comparison:
+    """The result, failing if its verdict is too low. By default a bad one fails, unless gates are given to decide."""
+    least = min_verdict or ("bad" if gates else "doubtful")
+    if VERDICTS.index(result.verdict) >= VERDICTS.index(least):
+        return result
+    return replace(result, failures=[*result.failures, f"the verdict is {result.verdict}, under --min-verdict {least}"])
+
+
+def _faults(result: Comparison) -> Iterator[Finding]:
+    """What makes a result bad."""
+    task = result.task
+    for name in result.overflows:
+        reason = f"On these samples {shortened(name)!r} grows too large for FP16, where it would be infinite."
+        yield reason, "Calibrate on samples as large as these, or quantize with --remainder fp32."
     if result.failures:
-        verdict, reason = "bad", f"It misses a limit that you set: {'; '.join(result.failures)}."
-    if result.warnings:
-        reason = f"The samples or labels look wrong, so no figure here can be trusted. {result.warnings[0]}."
-        return "bad" if verdict == "bad" else "doubtful", reason, "Mend that, and run it again."
-    if verdict != "bad" and result.samples < _LEAST_SAMPLES:
-        few = _too_few(result)
-        return "doubtful", few if result.task is not None else f"{few} {reason}", _MORE_SAMPLES
-    if verdict == "good" and (doubt := _doubt(result)):
-        return "doubtful", f"{reason} {doubt[0]}", doubt[1]
-    is_vague = result.task is not None and result.task.is_vague
-    if verdict == "good":
-        return verdict, reason, _MORE_SAMPLES if is_vague or origin != "evaluation" else "Try it where it will run."
-    if verdict == "doubtful" and is_vague:
-        return verdict, reason, _MORE_SAMPLES
-    budget = f"--min-sqnr {_GOOD_DB:g}" if result.task is None else f"--min-score {math.floor(result.task.good_from)}"
-    budget = "that limit as a budget" if result.failures else budget
-    return verdict, reason, f"Quantize with {budget}, which leaves the most harmful layers in float. {_RANKING}"
+        yield f"It misses a limit that you set: {'; '.join(result.failures)}.", _budget("that limit as a budget")
+    far = [output for output in result.raw if output.sqnr_db < FAR_DB]
+    if task is not None and task.is_vague:  # the samples are too few for the score to decide alone
+        least_db = FAR_DB if task.score < task.bad_under else _RUINED_DB
+        far += [output for output in result.judged if output.sqnr_db < least_db]
+    for output in _worst_first(far):
+        yield f"It is FAR FROM FP32: {_error_size(output)}. Do not deploy it untested.", _sqnr_budget()
+    if task is not None and task.score < task.bad_under and not task.is_vague:
+        yield "It often gives other answers than FP32. Do not deploy it untested.", _score_budget(task.good_from)
 
 
-def _by_score(result: Comparison, task: TaskScore) -> tuple[str, str]:
-    """Where the samples are too few for the score to decide, the size of the error does."""
-    if task.is_vague and not task.skips_padding and not result.sqnr_db >= FAR_DB:
-        return _by_error(result)
-    if task.score >= task.good_from and not task.is_vague:
-        return "good", "It gives nearly the same answers as FP32."
-    shortfall = task.good_from - task.score  # among a few samples, one near tie costs several points
-    least_db = _GOOD_LOW_DB if shortfall <= 0 else _EXCUSING_LOW_DB
-    if task.is_vague and shortfall <= _MOST_EXCUSED_POINTS and result.sqnr_low_db >= least_db:
-        return "good", f"It is close to FP32: {_error_size(result)}. {_too_few(result, 'a precise score')}"
-    if task.is_vague:
-        return "doubtful", _too_few(result)
-    if task.score < task.bad_under:
-        return "bad", "It often gives other answers than FP32. Do not deploy it untested."
-    return "doubtful", "Its answers differ from FP32's often enough that users may notice."
+def _doubts(result: Comparison, gates: Gates) -> Iterator[Finding]:
+    """What keeps a result from being good."""
+    if result.unjudged_ops:
+        reason = f"Only a part of it was judged, as onnxruntime cannot run {quoted(result.unjudged_ops)}."
+        yield reason, "Give the library that holds the op with --op-library, or judge the engine itself."
+    if _samples(result) < _LEAST_SAMPLES:
+        yield _too_few(result), _MORE_SAMPLES
+    yield from _doubts_of_task(result)
+    yield from _doubts_of_error(result)
+    yield from _doubts_of_choices(result)
+    for risk in gates.risks(result):
+        yield f"It keeps the limits that you set on these samples, but {risk}.", _MORE_SAMPLES
 
 
-def _by_error(result: Comparison) -> tuple[str, str]:
-    if not result.sqnr_db >= FAR_DB:
-        return "bad", f"It is FAR FROM FP32: {_error_size(result)}. Do not deploy it untested."
-    if result.sqnr_db < _GOOD_DB:
-        return "doubtful", f"It is noticeably off FP32: {_error_size(result)}. That harms some tasks and not others."
-    return "good", f"It is close to FP32: {_error_size(result)}."
+def _doubts_of_task(result: Comparison) -> Iterator[Finding]:
+    if (task := result.task) is None:
+        return
+    if task.low < task.good_from:
+        if task.score >= task.good_from or task.is_vague:
+            reason = f"{_too_few(result)} On fresh ones the score may be {task.low:.1f}%, and good takes "
+            yield f"{reason}{task.good_from:g}.", _MORE_SAMPLES
+        yield "Its answers differ from FP32's often enough that users may notice.", _score_budget(task.good_from)
+    if task.concern:
+        yield f"Its score is good, but {task.concern}.", _OWN_TASK
+    if result.sqnr_db < _LEAST_DB_WITH_SCORE:
+        yield f"Its score is good, but {_error_size(result.worst)}.", _OWN_TASK
 
 
-def _doubt(result: Comparison) -> tuple[str, str] | None:
-    """What speaks against a result whose main figure is good, and what to do about it."""
-    own_task = "Check it on your own task, with --metric."
-    if result.task is not None and result.task.concern:
-        return f"But {result.task.concern}.", own_task
-    if result.task is not None and result.task.skips_padding and math.isfinite(result.sqnr_db):
-        return None  # SQNR may be that of padding, which nobody reads
-    if not result.sqnr_db >= FAR_DB:
-        return f"But {_error_size(result)}.", own_task
-    if result.sqnr_low_db < (_GOOD_LOW_DB if result.task is None else FAR_DB) <= result.sqnr_db - 3:
-        doubt = f"But the samples vary so much that on unseen ones the error may reach {_share(result.sqnr_low_db)}."
-        return doubt, "Calibrate and judge on more samples, with the largest inputs that you expect among them."
+def _doubts_of_error(result: Comparison) -> Iterator[Finding]:
+    for output in _worst_first(result.raw):
+        if output.sqnr_db < _GOOD_DB:
+            reason = f"It is noticeably off FP32: {_error_size(output)}. That harms some tasks and not others."
+            yield reason, _sqnr_budget()
+    unproven = [output for output in result.raw if output.sqnr_low_db < _GOOD_DB]
+    if result.sqnr_low_db < result.sqnr_db - _MOST_UNCERTAIN_DB:
+        unproven += result.judged
+    for output in sorted(unproven, key=lambda one: one.sqnr_low_db):
+        reason = f"On these samples {_error_size(output)}, but on fresh ones it may reach {_share(output.sqnr_low_db)}."
+        yield reason, "Calibrate and judge on more samples, with the largest inputs that you expect among them."
+    for output in result.raw:
+        if output.shape_mismatches:
+            yield f"{shortened(output.name)!r} sometimes has another shape.", _OWN_TASK
+    for output in result.outputs:
+        if not result.choices and not output.counts and not output.sqnr_db >= FAR_DB:
+            yield (
+                f"Its state drifts: {_error_size(output)}.",
+                "Judge it on sequences as long as those that it will run.",
+            )
+
+
+def _doubts_of_choices(result: Comparison) -> Iterator[Finding]:
+    read = [] if result.task is None else result.task.outputs
+    if not result.choices:
+        for output in result.outputs:
+            if not output.is_float and output.name not in read and _is_under(output.agreement, _LEAST_SAME_CHOICES):
+                yield f"Only {output.agreement:.0f}% of {shortened(output.name)} is the same.", _OWN_TASK
+    if all(output.name in read for output in result.outputs):
+        return
+    for choice in result.choices:
+        least = _LEAST_SAME_BOXES if choice.op in ("NonMaxSuppression", "If", "Loop") else _LEAST_SAME_CHOICES
+        if _is_under(choice.agreement, least):
+            yield f"Its {choice.op} chooses as FP32's does only {choice.agreement:.0f}% of the time.", _OWN_TASK
+
+
+def _is_under(percent: float | None, least: float) -> bool:
+    return percent is not None and percent < least
+
+
+def _praise(result: Comparison) -> str:
     if result.task is None:
-        if changed := [output.name for output in result.judged if output.shape_mismatches]:
-            return f"But {shortened(changed[0])!r} sometimes has another shape.", own_task
-        for output in () if result.choices else result.outputs:
-            if not output.is_float and output.agreement is not None and output.agreement < _LEAST_SAME_CHOICES:
-                return f"But only {output.agreement:.0f}% of {shortened(output.name)} is the same.", own_task
-            if not output.counts and not output.sqnr_db >= FAR_DB:
-                return (
-                    f"But {shortened(output.name)}, which is taken for state, is far off.",
-                    "Name what counts with --judge-output.",
-                )
-        for choice in result.choices:
-            least = _LEAST_SAME_BOXES if choice.op in ("NonMaxSuppression", "If", "Loop") else _LEAST_SAME_CHOICES
-            if choice.agreement is not None and choice.agreement < least:
-                return f"But its {choice.op} chooses as FP32's does only {choice.agreement:.0f}% of the time.", own_task
-    return None
+        return f"It is close to FP32: {_error_size(result.worst)}."
+    return "It gives nearly the same answers as FP32."
 
 
-def _too_few(result: Comparison, purpose: str = "") -> str:
-    count = result.samples if result.task is None else result.task.samples
-    samples = "One sample is" if count == 1 else f"{count} samples are"
-    return f"{samples} too few {f'for {purpose}' if purpose else 'to tell'}."
+def _samples(result: Comparison) -> int:
+    return max(result.samples, result.confirming_samples)
 
 
-def _error_size(result: Comparison) -> str:
-    worst = result.worst
-    if not math.isfinite(worst.max_abs_error):
-        return f"{shortened(worst.name)} holds NaN or infinite values"
-    return f"the error in {shortened(worst.name)} is {_share(worst.sqnr_db)} of its size"
+def _too_few(result: Comparison) -> str:
+    count = _samples(result)
+    return "One sample is too few to tell." if count == 1 else f"{count} samples are too few to tell."
+
+
+def _budget(option: str) -> str:
+    return (
+        f"Quantize with {option}, which leaves the most harmful layers in float. "
+        "`onnxq sensitivity` shows which layers do the harm."
+    )
+
+
+def _sqnr_budget() -> str:
+    return _budget(f"--min-sqnr {_GOOD_DB:g}")
+
+
+def _score_budget(good_from: float) -> str:
+    return _budget(f"--min-score {good_from:g}")
+
+
+def _worst_first(outputs: list[OutputError]) -> list[OutputError]:
+    return sorted(outputs, key=lambda output: output.sqnr_db)
+
+
+def _error_size(output: OutputError) -> str:
+    if not math.isfinite(output.max_abs_error):
+        return f"{shortened(output.name)} holds NaN or infinite values"
+    return f"the error in {shortened(output.name)} is {_share(output.sqnr_db)} of its spread"
 
 
 def _share(sqnr_db: float) -> str:

@@ -56,6 +56,8 @@ class SavedStatistics:
     """Samples at the end of the data that did not fill the model's fixed batch."""
     structure: str | None = None
     """The hash of all else that decides that model's values. None where the file has none."""
+    notes: Sequence[str] = ()
+    """What was chosen or skipped in reading the data. They are not saved."""
 
     @property
     def samples(self) -> int:

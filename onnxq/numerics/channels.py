@@ -91,6 +91,8 @@ class ChannelStatistics:
     def _widening(self) -> float:
         """The gaps between an exponential tail's peaks, each times its rank, are alike. Towards the top, a heavier
         tail's grow and a Gaussian's shrink, and that trend goes on past the largest peak seen."""
+        if self.peaks.shape[1] < 2:  # one run has no gaps, and so shows no trend
+            return _TAIL_WIDENING[1]
         gaps = -np.diff(self.peaks, axis=1) * np.arange(1, self.peaks.shape[1])[:, None]
         top, whole = gaps[:, :_TOP_RUNS].mean(1, np.float64), gaps.mean(1, np.float64)
         ratios = top[whole > 0] / whole[whole > 0]

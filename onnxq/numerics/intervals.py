@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from onnxq.numerics.metrics import EXACT_DB, ErrorSums
 FRESH_SAMPLES = 1000
 """The size of the unseen data that a lower bound is for."""
 _RISK = 0.05
+SCORE_LEVEL = 1 - _RISK / 2
+"""How sure each end of a score's interval is."""
+JACKKNIFE_GROUPS = 20
 _RESAMPLINGS = 2000
 _PRIOR_SPREAD = 0.1  # the squared relative spread of one imagined sample, so that a few that agree prove little
 _TAIL_SHARE, _LEAST_TAIL = 1 / 8, 4
@@ -28,12 +32,22 @@ class StressErrors:
     """A tensor's error on made-up samples that stand for those which fresh data will bring."""
 
     tail_exponent: float = 0.0
-    blends: ErrorSums = field(default_factory=ErrorSums)
+    blend_noise: float | None = None
+    """Of one sample, as is `peak_noise`."""
     peak_noise: float = 0.0
-    """Of one sample."""
 
 
-def score_interval(score_of: Callable[[Array], float], samples: int, units: float, groups: int) -> tuple[float, ...]:
+class Interval(NamedTuple):
+    """A share from 0 to 1, and the ends of its 95% interval."""
+
+    score: float
+    low: float
+    high: float
+    trials: float
+    """The number of independent trials that its samples are worth."""
+
+
+def score_interval(score_of: Callable[[Array], float], samples: int, units: float, groups: int) -> Interval:
     """A score from 0 to 1, and the ends of its 95% interval.
 
     `score_of` takes a mask of the samples that count. A jackknife over `groups` of them gives the variance, and so the
@@ -42,7 +56,9 @@ def score_interval(score_of: Callable[[Array], float], samples: int, units: floa
     """
     from scipy.special import betaincinv, ndtri, stdtrit  # slow to import
 
-    score, groups, level = score_of(np.ones(samples, bool)), min(groups, samples), 1 - _RISK / 2
+    score = score_of(np.ones(samples, bool))
+    groups = min(groups, samples)
+    level = SCORE_LEVEL
     group_of = np.random.default_rng(0).permutation(samples) % groups
     partial = np.array([score_of(group_of != group) for group in range(groups if groups > 1 else 0)])
     partial, trials = partial[np.isfinite(partial)], float(samples)
@@ -52,7 +68,8 @@ def score_interval(score_of: Callable[[Array], float], samples: int, units: floa
     trials = min(trials, units)
     hits, misses = trials * score, trials * (1 - score)
     low = betaincinv(hits, misses + 1, 1 - level) if hits > 0 else 0
-    return score, float(low), float(betaincinv(hits + 1, misses, level) if misses > 0 else 1)
+    high = betaincinv(hits + 1, misses, level) if misses > 0 else 1
+    return Interval(score, float(low), float(high), trials)
 
 
 def median_ratio(first: Array, second: Array) -> tuple[float, float, float]:
@@ -81,12 +98,13 @@ def sqnr_lower_bound(noises: Array, signals: Array, stress: StressErrors | None 
     chance = stdtrit(max(count, 2), 1 - _RISK) * math.sqrt(spread * (1 / count + 1 / FRESH_SAMPLES))
     if stress is None:
         return ErrorSums(signal=signal, noise=noise * math.exp(chance)).sqnr_db
-    doubt, blends = min(math.sqrt(_FITTED_JUDGED / count), 1), stress.blends
-    allowance_db, unseen = doubt * _ALLOWANCE_DB / 3, 0.0
-    if blends.signal:
+    fewness = math.sqrt(_FITTED_JUDGED / count)
+    doubt = min(fewness, 1)
+    allowance_db, unseen = fewness * _ALLOWANCE_DB / 3, 0.0
+    if stress.blend_noise is not None:
         # Small samples clip more erratically. The blends then take over half of the margin for chance.
         allowance_db, chance = 3 * allowance_db, chance * (1 - doubt / 2)
-        unseen = doubt * _BLEND_WEIGHT * max(signal * blends.noise / blends.signal - noise, 0)
+        unseen = doubt * _BLEND_WEIGHT * max(stress.blend_noise - noise, 0)
     # The three risks are independent, so their margins add as squares.
     most = noise + math.hypot(noise * math.expm1(chance), unseen, _PEAK_WEIGHT * stress.peak_noise)
     most *= 10 ** ((allowance_db + _TAIL_ALLOWANCE_DB * min(stress.tail_exponent, 1)) / 10)

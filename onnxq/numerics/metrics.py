@@ -67,22 +67,6 @@ class ErrorSums:
         return min(max((self.signal + self.other_signal - self.noise) / (2 * norms), -1.0), 1.0)
 
 
-@dataclass
-class HitRate:
-    """A running count of matches."""
-
-    hits: int = 0
-    count: int = 0
-
-    def add(self, matches: Array) -> None:
-        self.hits += int(np.count_nonzero(matches))
-        self.count += np.size(matches)
-
-    @property
-    def percent(self) -> float | None:
-        return 100 * self.hits / self.count if self.count else None
-
-
 def sqnr_of_noises(noises: Array) -> float:
     """The SQNR that noises relative to the signal add up to."""
     total = float(noises.sum())

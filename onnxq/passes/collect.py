@@ -23,14 +23,14 @@ Watched = Mapping[str, Iterable[str]]
 """Tensors, each with the nodes whose reading of it counts. With none, it counts wherever it is made."""
 
 
-def unusable_tensors(statistics: Statistics) -> dict[str, str]:
-    """The tensors that no scale can be found for, each with the reason."""
+def unusable_tensors(statistics: Statistics, centred: bool = False) -> dict[str, str]:
+    """The tensors that no scale can be found for, each with the reason. A constant is zero once it is `centred`."""
     reasons = {}
     for name, histogram in statistics.histograms.items():
         if not histogram.total:
             reasons[name] = "the data never reached it, or its input was empty"
         elif not histogram.amax:
-            reasons[name] = "its input was zero in every sample"
+            reasons[name] = f"its input was {'the same' if centred else 'zero'} in every sample"
         elif histogram.amax > _MASK_MAGNITUDE:
             reasons[name] = "its input holds a mask's huge values"
     return reasons

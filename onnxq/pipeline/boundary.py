@@ -3,6 +3,7 @@
 An op with no kernel here, such as a TensorRT plugin, is a *boundary*. No sample reaches what follows it.
 """
 
+import hashlib
 from dataclasses import dataclass
 
 from onnx import defs
@@ -11,7 +12,7 @@ from onnxq.errors import Error, quoted
 from onnxq.formats.metadata import read_metadata, write_metadata
 from onnxq.graph.cut import before, joined, onwards
 from onnxq.graph.functions import inline_local_functions
-from onnxq.graph.ir import Model
+from onnxq.graph.ir import Constant, Graph, Model, Tensor
 from onnxq.graph.layers import COMPUTE_OPS, LAYER_OPS, as_layer
 from onnxq.graph.shapes import infer_shapes
 from onnxq.passes.plan.selection import only_matching, require_matches
@@ -21,7 +22,7 @@ from onnxq.passes.prepare.widen import restore_bfloat16_interface, without_bfloa
 from onnxq.recipe import Recipe
 from onnxq.results.summary import LayerSummary
 from onnxq.runtime.session import Runtime
-from onnxq.runtime.support import unsupported_ops
+from onnxq.runtime.support import find_types, unsupported_ops
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Cut:
     def of(source: Model, runtime: Runtime) -> "Cut":
         model = without_bfloat16(source)
         model = inline_local_functions(model.copy()) if _calls_custom_ops(model) else model
+        find_types(model, runtime)  # also inside functions, and of the ops that a library holds
         if not (ops := tuple(unsupported_ops(model, runtime))):
             return Cut(source, model)
         model = model.copy()
@@ -81,21 +83,45 @@ class Cut:
         wishes += [x.label for x in recipe.overrides if x not in kept.overrides and x.quantize is not False]
         return kept, [f"{wish} does nothing: it comes after {quoted(self.ops)}" for wish in wishes]
 
+    def has_rest_of(self, other: "Cut") -> bool:
+        """Whether both models are the same from their boundaries on, as they are where onnxq made one of the other."""
+        if self.rest is None or other.rest is None:
+            return self.rest is other.rest
+        opset = other.rest.opset
+        return _signature(_at_opset(self.rest, opset)) == _signature(_at_opset(other.rest, opset))
+
     def rejoined(self, front: Model) -> Model:
         """A changed `front` with the rest behind it, and with the source's inputs and outputs."""
         if self.front is self.source:
             return front
         model = front.copy()
         if self.rest is not None:
-            rest = self.rest.copy()
-            rest = rest if rest.opset == front.opset else convert_opset(rest, front.opset, "the part before it")
-            write_kernel_shapes(rest)
+            rest = _at_opset(self.rest, front.opset)
             model = joined(front, rest, [tensor.name for tensor in self.source.graph.outputs])
             if metadata := read_metadata(model):
                 reasons = {layer.name: layer.float_reason for layer in self.later_layers}
                 write_metadata(model, **metadata | {"float": metadata.get("float", {}) | reasons})
         restore_bfloat16_interface(model, self.source)
         return model
+
+
+def _at_opset(rest: Model, opset: int) -> Model:
+    rest = rest.copy()
+    rest = rest if rest.opset == opset else convert_opset(rest, opset, "the part before it")
+    write_kernel_shapes(rest)
+    return rest
+
+
+def _signature(model: Model) -> set[bytes]:
+    """A digest for each node, of its op, attributes and constants, and of those of all the nodes before it."""
+    digests: dict[Tensor, bytes] = {}
+    for node in model.nodes():
+        attributes = sorted((name, repr(value)) for name, value in node.attrs.items() if not isinstance(value, Graph))
+        digest = hashlib.sha256(repr((node.kind, attributes)).encode())
+        for tensor in node.inputs:
+            digest.update(tensor.values.tobytes() if isinstance(tensor, Constant) else digests.get(tensor, b"input"))
+        digests |= {tensor: digest.digest() + bytes([index % 256]) for index, tensor in enumerate(node.outputs)}
+    return set(digests.values())
 
 
 def _calls_custom_ops(model: Model) -> bool:

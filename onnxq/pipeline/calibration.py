@@ -36,7 +36,7 @@ def plan_model(model: Model, recipe: Recipe) -> PlannedModel:
 
 
 def calibrate_model(prepared: PreparedModel, split: DataSplit, saved: Saved = None) -> tuple[Candidate, list[Trial]]:
-    """The candidate with all its scales, and refinement's trials if there were any."""
+    """The candidate with all its scales, and refinement's trials. Layers that a budget reverted are still quantized."""
     model, recipe, stats = prepared.model, prepared.recipe, saved if isinstance(saved, SavedStatistics) else None
     planned = plan_from_table(model, recipe, saved) if isinstance(saved, Table) else plan_model(model, recipe)
     require_quantized(planned.plan, recipe, model.label)
@@ -68,7 +68,6 @@ def calibrate_model(prepared: PreparedModel, split: DataSplit, saved: Saved = No
                 stats.shapes if stats else data.samples.profile.shapes if data else {}
             )
         candidate, trials = planned.without_unusable(statistics).solved(statistics), []
-    candidate = candidate.keeping_float(user_choices(model, recipe).reverted)
     require_quantized(candidate.plan, recipe, model.label)
     split.require_label_count()
     return candidate, trials

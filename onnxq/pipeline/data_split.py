@@ -1,9 +1,9 @@
 """Dividing the user's samples into those that calibrate and those that judge."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,10 @@ from onnxq.recipe import Recipe
 from onnxq.runtime.executor import CalibrationData, Executor
 from onnxq.runtime.opening import open_samples
 
-_ONE_IN, _MOST_SET_ASIDE, _MOST_CONFIRMING = 8, 64, 256
-_FOR_TASK, _FOR_RESCUE = 32, 16
+_ONE_IN, _MOST_SET_ASIDE = 8, 64
+_ONE_IN_FEW, _LEAST_SET_ASIDE = 4, 6  # of little data a larger share is set aside, or no figure would be honest
+_MOST_STRESSED, _MOST_GROWN = 256, 128
+_FOR_RESCUE = 16
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class DataSplit:
     """Not so for a stream that is read only once: its samples are drawn as calibration goes by."""
     executor: Executor
     files: Sequence[Path]
+    _opened: dict[int, Evaluator] = field(default_factory=dict)
 
     @cached_property
     def evaluator(self) -> Evaluator | None:
@@ -62,37 +65,66 @@ class DataSplit:
     def sets_aside(self) -> bool:
         return self.calibration is not None and bool(self.calibration.selection.without)
 
-    def confirming(self) -> Evaluator | None:
-        """A second opinion on a search that went by the samples set aside, from up to 256 samples of all the data."""
-        if (first := self.evaluator) is None or first.origin != "set aside":
+    def set_aside(self) -> Iterable[Batch]:
+        assert self.calibration is not None
+        return self.calibration.samples.selected(Selection(sorted(self.calibration.selection.without)))
+
+    def wider(self, most: int) -> Evaluator | None:
+        """A second opinion, from up to `most` runs of all the data. None where it could add nothing."""
+        first = self.evaluator
+        if first is None or self.evaluation is not None or (more := self._of_all_data(most)) is None:
             return None
-        criteria = replace(first.criteria, metric=None, task="raw")
-        second = Evaluator.of(self.source, self._spread(), first.runtime, criteria, "calibration")
-        return replace(second, task=first.task, stress=first.stress)
+        return replace(more, criteria=replace(first.criteria, metric=None), task=first.task, stress=first.stress)
+
+    def growing(self) -> Evaluator | None:
+        """A second opinion that costs only as far as it is read. Each stretch of it is from all over the data."""
+        first = self.evaluator
+        if first is None or self.evaluation is not None or not (samples := self.sources[0]).can_repeat:
+            return None
+        known = {batch.first for batch in first.batches()}
+        runs = spread(samples.run_count(), _MOST_GROWN, seed=1)
+        stretches = (samples.selected(Selection(runs[start::_ONE_IN])) for start in range(min(_ONE_IN, len(runs))))
+        others = (batch for batch in chain.from_iterable(stretches) if batch.first not in known)
+        return first.followed_by(self.source, others)
+
+    def for_rounding(self, most: int | None) -> Evaluator | None:
+        """What FP16's rounding is measured on: up to `most` runs of all the data, or with None only a few.
+
+        Evaluation samples serve only where there are no others, so that they stay a fair test.
+        """
+        if most is not None and (more := self._of_all_data(most)) is not None:
+            return more
+        if self.tuning is not None:
+            return self.tuning
+        if self.evaluation is not None and (more := self._of_all_data(FEW)) is not None:
+            return more
+        return None if self.evaluator is None else self.evaluator.only_sqnr()
 
     def more_for_rescue(self) -> Evaluator | None:
         """Samples of all the calibration data to measure harm on, if fewer than that are set aside."""
         set_aside = len(self.calibration.selection.without) if self.calibration else 0
         if self.tuning is None or not 0 < set_aside < _FOR_RESCUE:
             return None
-        runtime, criteria = self.tuning.runtime, self.tuning.criteria
-        return Evaluator.of(self.source, self._spread(_FOR_RESCUE), runtime, criteria, "calibration").only_sqnr()
-
-    def more_for_task(self) -> Evaluator | None:
-        """A few dozen samples of all the data, for a task that gives no score on those that judge."""
-        if (first := self.evaluator) is None or self.evaluation is not None or not self.sources[0].can_repeat:
-            return None
-        more = Evaluator.of(
-            self.source, self._spread(_FOR_TASK), first.runtime, first.criteria.only_mask(), "calibration"
-        )
-        return replace(more, task=first.task)
+        return self._of_all_data(_FOR_RESCUE)
 
     def require_label_count(self) -> None:
         """Check the labels against the calibration data, if they belong to it, once that has been read."""
         if self.calibration is not None and self.first is not None and self.evaluation is None:
             self.first.criteria.require_label_count(self.calibration.samples)
 
-    def _spread(self, most: int = _MOST_CONFIRMING) -> Iterable[Batch]:
+    def _of_all_data(self, most: int) -> Evaluator | None:
+        """Up to `most` runs of the calibration data, with those set aside, unless it can be read only once."""
+        if self.calibration is None or self.first is None or not self.calibration.samples.can_repeat:
+            return None
+        count = min(most, self.calibration.samples.run_count())
+        if count not in self._opened:
+            criteria = self.first.criteria.only_mask()
+            self._opened[count] = Evaluator.of(
+                self.source, self._spread(count), self.first.runtime, criteria, "calibration"
+            )
+        return self._opened[count]
+
+    def _spread(self, most: int = _MOST_STRESSED) -> Iterable[Batch]:
         samples = self.sources[0]
         return samples.selected(Selection(spread(samples.run_count(), most, seed=1)))
 
@@ -116,9 +148,8 @@ def split_data(
         calibration = CalibrationData(samples, selection, executor)
         if refining or eval_data is None:
             origin = "set aside" if selection.without else "calibration"
-            first = Evaluator.of(
-                source, judged, runtime, criteria if eval_data is None else criteria.only_mask(), origin
-            )
+            own = criteria if eval_data is None else replace(criteria.only_mask(), task=criteria.task)
+            first = Evaluator.of(source, judged, runtime, own, origin)
             tuning = first.only_sqnr()
     if eval_data is not None:
         evaluation = open_samples(eval_data, source, runtime, False, criteria.label_files)
@@ -143,7 +174,8 @@ def timing_batches(samples: Samples) -> list[Batch]:
 
 def _set_aside(samples: Samples) -> tuple[Iterable[Batch], Selection]:
     total = samples.run_count()
-    aside = spread(total, min(total // _ONE_IN, _MOST_SET_ASIDE))
+    wanted = max(total // _ONE_IN, min(total // _ONE_IN_FEW, _LEAST_SET_ASIDE))
+    aside = spread(total, min(wanted, _MOST_SET_ASIDE))
     if len(aside) < 2:  # so few that calibration needs them all
         return samples, Selection()
     return samples.selected(Selection(aside)), Selection(without=frozenset(aside))

@@ -11,11 +11,13 @@ from onnxq.graph.ir import Model
 from onnxq.graph.layers import LAYER_OPS
 from onnxq.graph.load import release_sidecars
 from onnxq.graph.per_token import biased_result
+from onnxq.graph.recurrent import shield_recurrent_ops
 from onnxq.graph.shapes import clear_conflicting_axis_names
 from onnxq.passes.barriers import add_barriers
 from onnxq.passes.existing import existing_rows
 from onnxq.passes.refine.rewriting import apply_rewrites
 from onnxq.pipeline.preparation import PreparedModel
+from onnxq.pipeline.remainder import Remainder
 from onnxq.recipe import recipe_json
 from onnxq.results.findings import Finding
 from onnxq.runtime.session import highest_ir_version
@@ -32,7 +34,7 @@ class Finished:
     findings: list[Finding]
 
 
-def finish(prepared: PreparedModel, candidate: Candidate, profile: DataProfile) -> Finished:
+def finish(prepared: PreparedModel, candidate: Candidate, profile: DataProfile, remainder: Remainder) -> Finished:
     """Emit a candidate, convert its remainder, and check it against the target's rules."""
     recipe, plan = candidate.recipe, candidate.plan
     quantized = {layer.name for layer in plan.layers if layer.is_quantized}
@@ -47,7 +49,7 @@ def finish(prepared: PreparedModel, candidate: Candidate, profile: DataProfile) 
             write_metadata(model, **read_metadata(model) | {"max_batch": recipe.max_batch})
     else:
         rows = existing_rows(candidate.model) + rows
-        _finalize(model, candidate)
+        _finalize(model, candidate, remainder)
         clear_conflicting_axis_names(model, profile.shapes)
         write_metadata(
             model,
@@ -70,14 +72,16 @@ def finish(prepared: PreparedModel, candidate: Candidate, profile: DataProfile) 
     return Finished(model, Table(rows, recipe_json(recipe), rewrites, plan.float_reasons, "", unrecorded), findings)
 
 
-def _finalize(model: Model, candidate: Candidate) -> None:
+def _finalize(model: Model, candidate: Candidate, remainder: Remainder) -> None:
     if candidate.recipe.remainder == "fp16":
         from onnxq.passes.half import convert_to_half  # scipy.sparse takes long to import
 
         # Elsewhere, to exclude a node is to leave it to the remainder.
         kept_wide = candidate.plan.excluded if candidate.recipe.format == "fp16" else ()
-        convert_to_half(model, candidate.statistics.magnitudes, kept_wide)
+        convert_to_half(model, remainder.magnitudes, {*kept_wide, *remainder.too_coarse})
     add_barriers(model)
+    if target_named(candidate.recipe.target).is_tensorrt:
+        shield_recurrent_ops(model)
     for layer_format in target_named(candidate.recipe.target).formats.values():
         layer_format.keep_fused(model)
     model.header.ir_version = min(model.header.ir_version, highest_ir_version())

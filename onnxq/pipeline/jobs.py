@@ -18,6 +18,7 @@ from onnxq.graph.layers import as_layer
 from onnxq.graph.linear import channel_counts
 from onnxq.graph.rotation import KERNELS_PER_ROTATION
 from onnxq.graph.save import file_size
+from onnxq.passes.plan import require_quantized
 from onnxq.passes.plan.selection import user_choices
 from onnxq.passes.prepare import prepare
 from onnxq.passes.workload import unknown_ops
@@ -28,15 +29,17 @@ from onnxq.pipeline.cpu_speed import measured_speed, stopwatches
 from onnxq.pipeline.data_split import DataSplit
 from onnxq.pipeline.details import report_details
 from onnxq.pipeline.finishing import Finished, finish
-from onnxq.pipeline.judging import concluded, scored, unproven_budget
+from onnxq.pipeline.judging import concluded, confirming_for, is_small_job, scored
 from onnxq.pipeline.plain_session import plain_session_warnings
 from onnxq.pipeline.preparation import PreparedModel
+from onnxq.pipeline.remainder import Remainder, measure_remainder
 from onnxq.pipeline.saved_scales import weight_drifts
 from onnxq.recipe import Recipe
 from onnxq.results.details import ReportDetails
 from onnxq.results.sensitivity import Sensitivity
-from onnxq.results.summary import PlanResult, QuantizerSummary, Summary
+from onnxq.results.summary import PlanResult, QuantizerSummary, Summary, Trial
 from onnxq.search.budget import meet_budget, rebuilding_recipe
+from onnxq.search.candidate import Candidate
 from onnxq.search.sensitivity import rank_layers
 from onnxq.search.tuning import tune
 from onnxq.targets import target_named
@@ -52,24 +55,32 @@ class Outcome:
     details: Callable[[], ReportDetails]
 
 
-def quantize_model(prepared: PreparedModel, split: DataSplit, gates: Gates, saved: Saved, tunes: bool) -> Outcome:
-    """Calibrate, finish and score a model. Enough stays in float to keep the gates, and if it `tunes`, what is slow."""
+def quantize_model(
+    prepared: PreparedModel, split: DataSplit, gates: Gates, saved: Saved, tunes: bool, unjudged_ops: Sequence[str] = ()
+) -> Outcome:
+    """Calibrate, finish and score a model. Layers stay float until the gates pass. With `tunes`, slow layers do too."""
     if gates.min_score is not None and split.first is not None and isinstance(split.first.task, str):
         raise without_task("--min-score", split.first.task)
-    candidate, trials = calibrate_model(prepared, split, saved)
+    wider = confirming_for(gates, split) if gates else None
+    candidate, trials, remainder = _calibrated(prepared, split, saved)
     recipe, evaluator, profile = prepared.recipe, split.evaluator, _profile(prepared.source, split, saved)
+
+    def finished_model(variant: Candidate) -> Model:
+        return finish(prepared, variant, profile, remainder).model
+
     if tunes:
-        candidate = tune(candidate, lambda x: finish(prepared, x, profile).model, stopwatches(split))
+        candidate = tune(candidate, finished_model, stopwatches(split))
     chosen, ranking = candidate, None
     if evaluator and gates and any(layer.is_quantized for layer in candidate.plan.layers):
         rank = partial(rank_layers, candidate, evaluator.only_sqnr(), prepared.multiply_adds, split.executor, "sqnr")
-        chosen, ranking = meet_budget(
-            candidate, rank, gates, lambda x: finish(prepared, x, profile).model, evaluator, split.confirming
-        )
-    finished = finish(prepared, chosen, profile)
+        chosen, ranking = meet_budget(candidate, rank, gates, finished_model, evaluator, wider)
+    finished = finish(prepared, chosen, profile, remainder)
     is_timed = evaluator is not None and not target_named(recipe.target).is_tensorrt
     speed = measured_speed(finished.model, split, tunes, recipe.format) if is_timed else None
-    comparison = None if evaluator is None else scored(finished.model, split, gates)
+    comparison = None
+    if evaluator is not None:
+        comparison = scored(finished.model, split, wider, is_small_job(split, prepared.multiply_adds))
+        comparison = concluded(replace(comparison, unjudged_ops=list(unjudged_ops)), split, gates)
     tried = [] if evaluator is None else list(islice(evaluator.batches(), FEW))
     model, layers = finished.model, prepared.summaries(chosen.plan, finished.model)
     dynamic = [tensor.name for tensor in model.graph.inputs if not tensor.is_static]
@@ -87,12 +98,12 @@ def quantize_model(prepared: PreparedModel, split: DataSplit, gates: Gates, save
         rewrites=_rewrite_counts(finished.table.rewrites, prepared),
         drifts=weight_drifts(candidate) if isinstance(saved, Table) else [],
         missing_shards=saved.missing_shards if isinstance(saved, SavedStatistics) else [],
-        warnings=unproven_budget(comparison, gates)
-        + plain_session_warnings(prepared.source, model, tried, split.executor.runtime),
+        warnings=plain_session_warnings(prepared.source, model, tried, split.executor.runtime),
         int8_embeddings=list(chosen.plan.embeddings),
         cut_texts=sum(samples.cut_texts for samples in split.sources),
         state={name: output for samples in split.sources for name, output in samples.state.items()},
         speed=speed,
+        too_coarse_for_fp16=list(remainder.too_coarse),
         format=recipe.format,
         hardware=target_named(recipe.target).hardware_for(layer.format for layer in layers),
     )
@@ -122,15 +133,17 @@ def completed(outcome: Outcome, cut: Cut, warnings: list[str]) -> Outcome:
 
 
 def rank_model(
-    prepared: PreparedModel, split: DataSplit, saved: Saved, rank_by: str
+    prepared: PreparedModel, split: DataSplit, saved: Saved, rank_by: str, unjudged_ops: Sequence[str] = ()
 ) -> tuple[Sensitivity, Callable[[], ReportDetails]]:
     """Calibrate a model and rank its layers. The function that comes with it measures what a report adds."""
     if rank_by == "score" and split.first is not None and isinstance(split.first.task, str):
         raise without_task("--rank-by score", split.first.task)
-    candidate, _ = calibrate_model(prepared, split, saved)
+    candidate, _, remainder = _calibrated(prepared, split, saved)
     assert split.evaluator is not None
     ranking = rank_layers(candidate, split.evaluator, prepared.multiply_adds, split.executor, rank_by)
-    ranking = replace(ranking, together=concluded(ranking.together, split, Gates()))
+    model = finish(prepared, candidate, _profile(prepared.source, split, saved), remainder).model
+    together = scored(model, split, None, is_small_job(split, prepared.multiply_adds))
+    ranking = replace(ranking, together=concluded(replace(together, unjudged_ops=list(unjudged_ops)), split, Gates()))
     return ranking, partial(report_details, prepared, candidate, None, split, ranking)
 
 
@@ -148,6 +161,16 @@ def describe_plan(source: Model, recipe: Recipe) -> PlanResult:
     layers = PreparedModel(source, model, recipe).summaries(plan)
     hardware = target_named(recipe.target).hardware_for(layer.format for layer in layers)
     return PlanResult(recipe.target, layers, quantizers, format=recipe.format, hardware=hardware)
+
+
+def _calibrated(prepared: PreparedModel, split: DataSplit, saved: Saved) -> tuple[Candidate, list[Trial], Remainder]:
+    """The candidate with its scales, refinement's trials, and what stays FP32 in its remainder."""
+    candidate, trials = calibrate_model(prepared, split, saved)
+    remainder = measure_remainder(candidate, trials, split, is_small_job(split, prepared.multiply_adds))
+    # Only now, so that a budget's recipe gets the remainder that its search had.
+    candidate = candidate.keeping_float(user_choices(prepared.model, prepared.recipe).reverted)
+    require_quantized(candidate.plan, prepared.recipe, prepared.model.label)
+    return candidate, trials, remainder
 
 
 def _profile(source: Model, split: DataSplit, saved: Saved) -> DataProfile:

@@ -62,14 +62,14 @@ def prepare_verified(source: Model, recipe: Recipe, evaluator: Evaluator | None)
         contender = plain.contender(probe.model)
         session = _open_prepared(contender.model, source, evaluator)
         results = [session.run(batch.feed, batch.label) for batch in contender.batches(plain.runs)]
-        result, runs = plain.accumulate(contender.observed(results)).result(), list(map(probe.picked, results))
-        result = replace(result, choices=[])  # only the outputs must stay the same
+        worst, sqnr_db = plain.accumulate(contender.observed(results)).worst_output_by_energy()
+        runs = list(map(probe.picked, results))
         del session
-        if result.sqnr_db >= least:
+        if sqnr_db >= least:
             counts = {x.name: factor * sum(float(run[x].sum()) for run in runs) for x, factor in layers.items()}
             return PreparedModel(source, model, recipe, {name: count / len(runs) for name, count in counts.items()})
     raise Error(
-        f"{source.label}: preparing it changed {result.worst.name!r}: got {result.sqnr_db:.1f} dB, expected "
+        f"{source.label}: preparing it changed {worst!r}: got {sqnr_db:.1f} dB, expected "
         f"{least} or more. Export it in FP32 with opset {model.opset}, which needs no conversion"
     )
 

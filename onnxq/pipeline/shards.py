@@ -75,6 +75,7 @@ def gather_stats(
         files,
         profile.left_over,
         structure_fingerprint(source),
+        samples.notes,
     )
 
 

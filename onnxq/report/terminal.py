@@ -9,7 +9,6 @@ from onnxq.errors import printable, shortened
 from onnxq.layer_formats import spelled
 from onnxq.report.wording import (
     JUDGED_ON,
-    PADDING_NOTE,
     SQNR_LEGEND,
     agreement_of,
     choice_notes,
@@ -17,6 +16,7 @@ from onnxq.report.wording import (
     float_layers,
     input_ranges,
     left_over_note,
+    padding_note,
     percent,
     raw_note,
     score_details,
@@ -61,7 +61,7 @@ def summary_text(summary: Summary, saved: SavedFiles | None = None) -> str:
         size, source_size = size_text(saved.size), size_text(saved.source_size)
         written = [f"Wrote {saved.model}: {size}, from {source_size}", *(f"Wrote {path}" for path in saved.others)]
         lines += ["", *map(printable, written), *_warning_lines(saved.warnings), *map(printable, saved.usage)]
-    return "\n".join(lines)
+    return "\n".join(lines if result is None else lines + _failure_lines(result))
 
 
 def summary_notes(summary: Summary) -> list[str]:
@@ -82,6 +82,8 @@ def summary_notes(summary: Summary) -> list[str]:
             f"{100 * counts['rotation_multiply_adds'] / total:.1f}% more multiply-adds, in float, and " if total else ""
         )
         lines.append(f"Rotations: {counts['rotations']}, which add {more}about {counts['rotation_kernels']} kernels")
+    if summary.too_coarse_for_fp16:
+        lines.append(printable(f"FP32, as FP16's rounding measured too costly: {_some(summary.too_coarse_for_fp16)}"))
     if summary.uncounted:
         ops = ", ".join(f"{count} {op}" for op, count in summary.uncounted.items())
         lines.append(printable(f"Not counted in the share of multiply-adds: {ops}"))
@@ -131,6 +133,7 @@ def sensitivity_text(result: Sensitivity) -> str:
         "",
         *(["(+N): with N more layers that share its quantizer."] if any(x.members[1:] for x in result.layers) else []),
         f"All together: {together}.",
+        *map(printable, result.together.notes),
         *_verdict_lines(result.together, result.judged_on),
         *_warning_lines(result.warnings),
     ]
@@ -153,7 +156,7 @@ def comparison_text(result: Comparison, layers: bool = True) -> str:
             for x in result.layers
         ]
         lines += ["", table(("layer", "op", "SQNR dB", "cosine", "largest error"), rows, left=2)]
-    return "\n".join([*lines, *(f"FAILED: {printable(failure)}" for failure in result.failures)])
+    return "\n".join(lines + _failure_lines(result))
 
 
 @text_of.register
@@ -214,6 +217,10 @@ def _verdict_lines(result: Comparison, judged_on: str | None) -> list[str]:
     return [*map(printable, lines), *_warning_lines(x for x in result.warnings if x not in result.verdict_reason)]
 
 
+def _failure_lines(result: Comparison) -> list[str]:
+    return [f"FAILED: {printable(failure)}" for failure in result.failures]
+
+
 def _input_lines(result: Comparison) -> list[str]:
     ranges = input_ranges(result)
     rest = f"; and {len(ranges) - _MOST_INPUTS} more" if len(ranges) > _MOST_INPUTS else ""
@@ -248,7 +255,7 @@ def _error_lines(result: Comparison) -> list[str]:
     ]
     if others := [output.name for output in result.outputs if not output.counts]:
         lines.append(f"Not counted, as state or as the result of a choice: {_some(others)}")
-    lines += [PADDING_NOTE] if result.task is not None and result.task.skips_padding else []
+    lines += [padding_note(result)] if result.output_mask else []
     return [table(headers, rows, left=1), SQNR_LEGEND, *map(printable, lines + choice_notes(result))]
 
 

@@ -15,9 +15,11 @@ JUDGED_ON = {
     "set aside": "samples set aside from calibration",
     "calibration": "samples that also calibrated, so it may flatter",
 }
-PADDING_NOTE = "SQNR counts the padding, and the score does not. --output-mask leaves it out of both."
 SLOWER_WARNING = "the quantized model is slower than FP32 on this machine. --tune leaves in float what is slower"
-SQNR_LEGEND = 'SQNR: 20 dB is an error of 10%, 40 dB of 1%. Unseen samples exceed "at least" 19 times in 20.'
+SQNR_LEGEND = (
+    "SQNR: 20 dB is an error of 10% of the output's spread, 40 dB of 1%. "
+    'Unseen samples exceed "at least" 19 times in 20.'
+)
 
 
 def decibels(value: float | None) -> str:
@@ -76,6 +78,11 @@ def size_text(count: int) -> str:
 def raw_note(result: Comparison) -> str:
     """Why there is no task's score."""
     return f"Task: raw. The outputs are judged as plain numbers, as {result.raw_because}."
+
+
+def padding_note(result: Comparison) -> str:
+    """Which positions count in no figure."""
+    return f"Padding, where {shortened(result.output_mask or '')} is 0, is left out."
 
 
 def input_ranges(result: Comparison) -> list[str]:

@@ -8,6 +8,8 @@ from onnxq.files import finite_document
 from onnxq.numerics.metrics import EXACT_DB
 from onnxq.results.printed import Printed
 
+VERDICTS = ("bad", "doubtful", "good")
+
 
 @dataclass(frozen=True)
 class OutputError:
@@ -58,8 +60,8 @@ class TaskScore:
     """The task's other figures. In JSON they stand beside the score."""
     concern: str = ""
     """What those figures have against the model, even if the score is good."""
-    skips_padding: bool = False
-    """Whether it leaves out padding that SQNR counts, as no output mask was given."""
+    outputs: list[str] = field(default_factory=list)
+    """Those that it reads. Any other is judged as plain numbers."""
     origin: str | None = None
     """Where its samples are from, if they are not the comparison's."""
 
@@ -91,6 +93,8 @@ class Accuracy:
 
     fp32: float
     quantized: float
+    drop_high: float = math.inf
+    """What the drop stays under on unseen samples, 19 times in 20 or more."""
 
     @property
     def drop(self) -> float:
@@ -110,7 +114,7 @@ class Comparison(Printed):
     weighted_layers: int = 0
     left_over_samples: int = 0
     failures: list[str] = field(default_factory=list)
-    """The gates that it does not pass."""
+    """The gates that it does not pass, `min_verdict` among them."""
     task: TaskScore | None = None
     raw_because: str = ""
     """Why there is no task's score, unless none was wanted."""
@@ -128,10 +132,31 @@ class Comparison(Printed):
     """How the samples were made, and what part of the model they reach."""
     layer_formats: dict[str, int] = field(default_factory=dict)
     """The weighted layers in each format."""
+    agreement_low: float | None = None
+    """The lower bound for unseen samples, as is `metric_low`. Each is there only if a gate asks for it."""
+    metric_low: float | None = None
+    metric_ceiling: float | None = None
+    """What a model with no error gets, if the metric counts right answers."""
+    confirming_samples: int = 0
+    """Of all the data, where those gave a second opinion."""
+    output_mask: str | None = None
+    """The input that is 0 at padding, which counts in no figure."""
+    unjudged_ops: list[str] = field(default_factory=list)
+    """The kinds of op that could not be run, so that nothing from them on was judged."""
+    unjudged_differs: bool = False
+    """Whether the two models differ there."""
 
     @property
     def passed(self) -> bool:
         return not self.failures
+
+    @property
+    def raw(self) -> list[OutputError]:
+        """Those of `judged` that no task's score speaks for."""
+        if self.task is None:
+            return self.judged
+        others = [x for x in self.outputs if x.counts and x.is_float and x.name not in self.task.outputs]
+        return [one for x in others for one in (x, *x.parts)]
 
     @property
     def judged(self) -> list[OutputError]:

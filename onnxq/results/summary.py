@@ -121,6 +121,13 @@ class Summary(Printed):
     """The recipe's. Its overrides may give some layers another."""
     hardware: list[str] = field(default_factory=list)
     """The GPUs that its formats need, as sentences."""
+    too_coarse_for_fp16: list[str] = field(default_factory=list)
+    """The nodes that stay FP32, as FP16's rounding in them measured too costly."""
+
+    @property
+    def passed(self) -> bool:
+        """Whether its verdict reaches `min_verdict`. With no samples there is no verdict to miss it."""
+        return self.comparison is None or self.comparison.passed
 
     @property
     def shares(self) -> dict[str, float]:
@@ -144,7 +151,7 @@ class Summary(Printed):
 
     def to_json(self) -> dict[str, Any]:
         shares = {"int8_share": self.int8_share, "rescued_share": self.rescued_share, "shares": self.shares}
-        return as_document(self) | shares | {"far_from_fp32": self.is_far}
+        return as_document(self) | shares | {"far_from_fp32": self.is_far, "passed": self.passed}
 
 
 def format_shares(layers: list[LayerSummary]) -> dict[str, float]:

@@ -59,7 +59,7 @@ class _Probe:
         together = rows[0] | {name: np.concatenate([rows[index][name] for index in _ORDER]) for name in self._names}
         try:
             whole = self._session.run(together)
-        except Error:  # made-up values may be out of range
+        except (Error, MemoryError):  # made-up values may be out of range
             return None
         try:
             first, second = (self._session.run(row) for row in rows)

@@ -1,13 +1,15 @@
 """Leaving in float the least compute that meets a budget."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 
-from onnxq.errors import BudgetNotMet
+from onnxq.errors import BudgetNotMet, Error
 from onnxq.evaluation.evaluator import Evaluator
 from onnxq.evaluation.gates import Gates
+from onnxq.evaluation.second_opinion import with_second_opinion
 from onnxq.graph.ir import Model
 from onnxq.layer_formats import spelled
 from onnxq.passes.plan import make_plan
@@ -19,39 +21,48 @@ from onnxq.results.sensitivity import Sensitivity
 from onnxq.results.summary import REVERTED, SLOWER
 from onnxq.search.candidate import Candidate
 
-Opener = Callable[[], Evaluator | None]
 Ranker = Callable[[], Sensitivity]
 Finisher = Callable[[Candidate], Model]
 _LONGEST_SCAN = 64
 
 
 def meet_budget(
-    candidate: Candidate, rank: Ranker, gates: Gates, finish: Finisher, first: Evaluator, second: Opener
+    candidate: Candidate, rank: Ranker, gates: Gates, finish: Finisher, first: Evaluator, wider: Evaluator | None
 ) -> tuple[Candidate, Sensitivity | None]:
-    """The candidate with the least compute in float that keeps the gates with a margin, on `first` and on `second`.
+    """The candidate with the least compute in float that keeps the gates on fresh data, 19 times in 20.
 
-    With it comes the ranking of the layers, unless all can stay quantized.
+    The search goes by `first`, and `wider` confirms its choice. With the candidate comes the ranking of the layers,
+    unless all can stay quantized.
     """
-
-    def only_needed(evaluator: Evaluator) -> Evaluator:
-        return evaluator.without_task() if gates.min_score is None else evaluator
-
-    # The user's metric may expect the same runs each time, so only the other limits get a second opinion.
-    others = replace(gates, min_metric=None)
-    confirming = second() if others else None
-    model, evaluators = finish(candidate), [(gates, first), *([(others, confirming)] if confirming else [])]
-    if not any(limits.risks(only_needed(evaluator).score(model)) for limits, evaluator in evaluators):
+    if gates.min_score is None:
+        first = first.without_task()
+        wider = None if wider is None else wider.without_task()
+    model = finish(candidate)
+    result = first.score(model)
+    if result.metric_ceiling is not None:
+        require_enough_samples(Gates(min_metric=gates.min_metric), first, "--eval-data")
+    if not gates.risks(result if wider is None else with_second_opinion(result, model, wider)):
         return candidate, None
     del model
     # An embedding table holds no compute, so float ones come free.
     candidate = candidate.keeping_float(dict.fromkeys(candidate.plan.embeddings, REVERTED))
     ranking = rank()
-    search = _Search(candidate, ranking, gates, finish, only_needed(first))
+    search = _Search(candidate, ranking, gates, finish, first, wider)
     with search.progress:
-        reverted = search.least_compute()
-        if confirming:
-            reverted = search.confirmed(reverted, only_needed(confirming))
+        reverted = search.confirmed(search.least_compute())
     return search.variant(reverted), ranking
+
+
+def require_enough_samples(gates: Gates, evaluator: Evaluator, option: str) -> None:
+    """Refuse a budget that not even a model with no error could prove on the samples. `option` gives more of them."""
+    best = evaluator.best_possible()
+    for limit, needed in gates.samples_needed(best).items():
+        if math.isinf(needed):
+            raise Error(f"{limit} allows no miss, which no number of samples can prove for fresh data. Loosen it")
+        raise Error(
+            f"{limit} takes at least {max(math.ceil(needed), best.samples + 1)} samples to prove for fresh data, and "
+            f"{best.samples} are judged. Give more with {option}, or loosen it"
+        )
 
 
 def rebuilding_recipe(prepared: Model, candidate: Candidate, set_aside: bool) -> Recipe:
@@ -78,8 +89,15 @@ class _Search:
     """
 
     def __init__(
-        self, candidate: Candidate, ranking: Sensitivity, gates: Gates, finish: Finisher, evaluator: Evaluator
+        self,
+        candidate: Candidate,
+        ranking: Sensitivity,
+        gates: Gates,
+        finish: Finisher,
+        evaluator: Evaluator,
+        wider: Evaluator | None,
     ) -> None:
+        self._wider = wider
         self._candidate, self._gates, self._finish, self._evaluator = candidate, gates, finish, evaluator
         self._groups = groups = ranking.layers
         self._results: dict[frozenset[int], Comparison] = {}
@@ -102,17 +120,19 @@ class _Search:
         best = min(found, key=self._cost)
         return self._pruned(plain, self._meets) if (plain := self._by_rank(self._cost(best))) else best
 
-    def confirmed(self, reverted: frozenset[int], evaluator: Evaluator) -> frozenset[int]:
-        """The choice with enough layers added to meet the budget on `evaluator`'s samples too."""
-        gates, results = replace(self._gates, min_metric=None), {}
+    def confirmed(self, reverted: frozenset[int]) -> frozenset[int]:
+        """The choice with enough layers added to meet the budget with the second opinion too."""
+        if (wider := self._wider) is None:
+            return reverted
+        results = {}
 
         @cache
         def holds(choice: frozenset[int]) -> bool:
             if not self._meets(choice):
                 return False
             self.progress.update()
-            results[choice] = evaluator.score(self._finish(self.variant(choice)))
-            return not gates.risks(results[choice])
+            results[choice] = with_second_opinion(self._results[choice], self._finish(self.variant(choice)), wider)
+            return not self._gates.risks(results[choice])
 
         if holds(reverted):
             return reverted
@@ -165,7 +185,9 @@ class _Search:
         if key not in self._results:
             self._results[key] = self._evaluator.score(self._finish(self.variant(key)))
             self.progress.update()
-        return not self._gates.risks(self._results[key])
+        result = self._results[key]
+        provable = self._gates if self._wider is None else self._gates.for_few_samples()
+        return not self._gates.failures(result) and not provable.risks(result)
 
     def _refusal(self, results: Mapping[frozenset[int], Comparison]) -> BudgetNotMet:
         missed = [(key, result) for key, result in results.items() if self._gates.risks(result)]
@@ -175,4 +197,5 @@ class _Search:
         return BudgetNotMet(
             f"the budget cannot be met with any layer in {name}. At best, with {kept} layer(s) in {name}, "
             f"{'; '.join(self._gates.risks(best))}. No model was written: loosen the budget, or give more samples"
+            f"{'. FP16 rounds too, which --remainder fp32 avoids' * (self._candidate.recipe.remainder == 'fp16')}"
         )

@@ -42,7 +42,7 @@ class PlannedModel:
 
     def without_unusable(self, statistics: Statistics) -> Self:
         """Without the quantizers that the data gave no range for."""
-        reasons = unusable_tensors(statistics)
+        reasons = unusable_tensors(statistics, centred=bool(self.rewrites))
         unusable = {name: reasons[name] for name in self.uncalibrated if name in reasons}
         if not unusable:
             return self

@@ -83,7 +83,13 @@ class HarmMeter:
             run,
             Observed(weighed, weighed, dict(enumerate(run.choices))),
         )
-        kept = {name: _kept_values(x, largest=name == self._evaluator.token_logits) for name, x in wanted.items()}
+        kept, signals = {}, {}
+        for name, wanted_values in wanted.items():
+            sums = self._evaluator.signals[name]
+            real = np.flatnonzero(wanted_values > sums.floor)
+            is_weighed = name == self._evaluator.token_logits
+            kept[name] = real[_kept_values(wanted_values[real], largest=is_weighed)]
+            signals[name] = sums.signal_per_value * len(real if is_weighed else kept[name])
 
         def values(one: Array) -> dict[str, Array]:
             (observed,) = self._contender.observed([self._session.run(batch.feed | {self._amounts: one}, batch.label)])
@@ -98,7 +104,7 @@ class HarmMeter:
             deviations = stacked - stacked[0]
             products = deviations @ deviations.T
             squares = np.diag(products)
-            found[name] = float(stacked[0] @ stacked[0]), squares[:, None] + squares - 2 * products
+            found[name] = signals[name], squares[:, None] + squares - 2 * products
         return found
 
 

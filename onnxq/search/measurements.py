@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Sequence
 from functools import partial
+from itertools import islice
 
 from onnxq.data.batch import Batch
 from onnxq.evaluation.evaluator import Evaluator
@@ -16,13 +17,17 @@ from onnxq.search.candidate import Candidate, PlannedModel
 from onnxq.search.rewrite_choice import RewriteChoice, row_regions
 from onnxq.targets import target_named
 
+_MASK_EXAMPLES = 64  # they are held in memory, and one recording may have any number of steps
+
 
 class Measurements:
     """The passes over the calibration data, and the choice of rewrites that follows from the first."""
 
     def __init__(self, planned: PlannedModel, data: CalibrationData, evaluator: Evaluator) -> None:
         self._data, self._evaluator, self._mask = data, evaluator, evaluator.criteria.output_mask
-        self._mask = self._mask or padding_mask(planned.model, list(evaluator.batches()), evaluator.runtime)
+        if self._mask is None:
+            examples = list(islice(evaluator.batches(), _MASK_EXAMPLES))
+            self._mask = padding_mask(planned.model, examples, evaluator.runtime)
         self._latest: tuple[Model, RefinementStatistics] | None = None
         self._black: Batch | None = None
         self._choice: RewriteChoice | None = None

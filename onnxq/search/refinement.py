@@ -23,7 +23,7 @@ from onnxq.results.summary import RESCUED, Trial
 from onnxq.runtime.executor import CalibrationData
 from onnxq.search.candidate import Candidate, PlannedModel
 from onnxq.search.measurements import Measurements
-from onnxq.search.rescue import POOR_DB, by_rising_harm, harmful_layers, tiny_layers
+from onnxq.search.rescue import POOR_DB, by_rising_harm, harmful_layers, is_poor, tiny_layers
 from onnxq.search.steps import STEPS, Step, search_ranges
 from onnxq.targets import target_named
 
@@ -74,11 +74,12 @@ def refine(
         textbook, ranged = search.first_ranges(planned)
         best = search.take_steps(STEPS, ranged)
         clips = recipe.method == "auto" and not any(one.kind == PER_TOKEN for one in best.candidate.rewrites)
-        if best.sqnr_db < POOR_DB and planned.uncalibrated and clips and not is_fp8:  # FP8 has room for outliers
+        was_poor = is_poor(best.candidate.keeping_float(search.in_float), best.sqnr_db, evaluator)
+        if was_poor and planned.uncalibrated and clips and not is_fp8:  # FP8 has room for outliers
             best = search.with_outliers_clipped(best, planned)
         if best.loses_to(textbook) or (best.sqnr_db < textbook.sqnr_db and not is_vague(best.noises)):
             best = replace(textbook, candidate=_with_magnitudes(textbook.candidate, data))
-        if may_leave_float and best.sqnr_db < POOR_DB:
+        if may_leave_float and was_poor and best.sqnr_db < POOR_DB:
             more = more_samples() if is_vague(best.noises) else None
             best = search.rescued(best, ranged, shares, more or evaluator)
         elif may_leave_float and is_fp8:

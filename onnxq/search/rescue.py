@@ -1,11 +1,12 @@
 """Finding the few layers that do most of the harm in a poor result, and hold little of the compute."""
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from onnxq.evaluation.evaluator import Evaluator
+from onnxq.evaluation.tasks.classify import Classify
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.float8_format import E4M3
 from onnxq.passes.perturb import ErrorSource, InputError, WeightError
@@ -18,6 +19,7 @@ from onnxq.targets import target_named
 POOR_DB = 26.0
 """A result under this is worth a rescue."""
 _ENOUGH_DB = 30.0
+_LEAST_KEPT_CLASSES = 85.0  # percent. The bound from 15 samples, of a model that keeps about 96
 _SAMPLES, _SAMPLES_IF_VAGUE, _SAMPLES_FOR_ORDER = 8, 16, 3
 _LEAST_HARM = 0.02  # of the noise that is left
 _LAYER_OVERHEAD = 0.05  # percent of the multiply-adds. Even a tiny float layer costs a change of format
@@ -31,6 +33,22 @@ class _Source:
 
     errors: ErrorSource
     groups: frozenset[int]
+
+
+def is_poor(candidate: Candidate, sqnr_db: float, evaluator: Evaluator) -> bool:
+    """Whether a result is worth the time and the float layers of a rescue.
+
+    Training may push all of a classifier's logits but one to a common level. Error at that level is large beside the
+    signal, and changes no answer. So such a model is poor only if it may also lose its classes.
+    """
+    task = evaluator.logits_task
+    if sqnr_db >= POOR_DB or not isinstance(task, Classify) or task.output not in evaluator.signals:
+        return sqnr_db < POOR_DB
+    logits = evaluator.signals[task.output]
+    if logits.sums.signal <= logits.signals.sum() * 10 ** ((POOR_DB - max(sqnr_db, 0)) / 10):
+        return True
+    score = replace(evaluator, task=task).score(candidate.emit()[0]).task
+    return score is None or score.low < _LEAST_KEPT_CLASSES
 
 
 def harmful_layers(

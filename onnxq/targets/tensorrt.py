@@ -23,6 +23,7 @@ from onnxq.graph.layers import (
 )
 from onnxq.graph.linear import has_factors
 from onnxq.graph.quantizers import dequantizer_of, levels_type, quantizer_format, quantizer_input, unquantized
+from onnxq.graph.recurrent import reads_widened_sequence
 from onnxq.layer_formats.base import LayerFormat
 from onnxq.layer_formats.fp8 import Fp8
 from onnxq.layer_formats.fp16 import Fp16
@@ -99,6 +100,10 @@ class TensorRT(Target):
         if has_factors(node) and node.outputs[0].dtype == FLOAT16:
             message = "the parser makes its alpha or beta an FP32 constant, which may not build beside FP16"
             yield warning("gemm-factors", node, message, "Multiply them into its weight and bias")
+        if reads_widened_sequence(node):
+            finding = warning if node.inputs[0].dim(0) is None else error
+            message = "its sequence comes from a Cast to FP32, which TensorRT-RTX does not build at a fixed length"
+            yield finding("recurrent-cast", node, message, "Put Max(x, x) between them; `onnxq quantize` mends this")
         if node.kind == "Attention":
             yield from _attention_op_findings(node)
 

@@ -1,8 +1,7 @@
 """What every task has in common."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,16 +11,15 @@ from typing_extensions import Self
 from onnxq.graph.ir import Model, Node, Tensor
 from onnxq.graph.layers import REARRANGING_OPS, is_constant
 from onnxq.numerics.arrays import Array
-from onnxq.numerics.intervals import score_interval
+from onnxq.numerics.intervals import Interval
 from onnxq.results.comparison import TaskScore
 
 _MOST_STEPS = 12
-_JACKKNIFE_GROUPS = 20
 
 
 @dataclass(frozen=True)
 class Example:
-    """One sample: the model's inputs, FP32's outputs, and the mask that the user named."""
+    """One sample: the model's inputs, FP32's outputs, and the mask of its padding."""
 
     feed: Mapping[str, Any]
     outputs: Mapping[str, Array]
@@ -30,6 +28,12 @@ class Example:
     """Over 1 for a batch whose outputs have no row for each sample."""
     continues: bool = False
     """Whether it is a later step of the sample before it."""
+
+    def real_tokens(self, tokens: int) -> Array:
+        """Which of its tokens are no padding. A decoder's mask also covers the tokens in its cache."""
+        if self.mask is None or not _covers(self.mask, tokens):
+            return np.ones(tokens, bool)
+        return self.mask[0, -tokens:] != 0
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,17 @@ class Evidence:
 
     def values(self, name: str) -> list[Array]:
         return [example.outputs[name] for example in self.examples]
+
+    def padding_input(self, output: str) -> str | None:
+        """The input that looks like the mask of an output's tokens. Token types are 0s and 1s too, with fewer 1s."""
+        if self.outputs[output].ndim != 3:
+            return None
+        ones = {}
+        for name in self.examples[0].feed:
+            pairs = [(example.feed[name], example.outputs[output].shape[1]) for example in self.examples]
+            if all(_is_mask(values) and _covers(values, tokens) for values, tokens in pairs):
+                ones[name] = sum(np.count_nonzero(values) for values, _ in pairs)
+        return max(ones, key=ones.__getitem__, default=None)
 
     def history(self, name: str) -> Iterator[Node]:
         """The last few nodes before an output, latest first, along the first input of each that is computed."""
@@ -67,18 +82,6 @@ class Evidence:
 
 class Scorer(ABC):
     """Running sums of one model's answers against FP32's. It keeps a few numbers for each sample."""
-
-    skips_padding = False
-
-    def real_tokens(self, example: Example, tokens: int) -> Array:
-        real = _token_mask(example, tokens)
-        self.skips_padding |= example.mask is None and not real.all()
-        return real
-
-    @staticmethod
-    def count_into(counts: list[int], example: Example, count: int) -> None:
-        """Note a sample's hits or tries. Those of a later step join its sequence's, as they are not independent."""
-        counts.append(count + (counts.pop() if example.continues and counts else 0))
 
     @abstractmethod
     def add(self, example: Example, outputs: Mapping[str, Array]) -> None: ...
@@ -115,24 +118,19 @@ class Task(ABC):
         """What to install before it can be scored, if anything."""
         return None
 
-    def limits_for(self, samples: int) -> tuple[float, float]:
-        return self.limits
+    @property
+    @abstractmethod
+    def outputs(self) -> list[str]:
+        """Those that its score reads."""
 
-    def score(
-        self, score_of: Callable[[Array], float], samples: int, units: float, remark: str = "", **figures: float
-    ) -> TaskScore:
-        """The result for a function from a mask of samples to a share, with the task's other figures."""
-        score, low, high = (100 * end for end in score_interval(score_of, samples, units, _JACKKNIFE_GROUPS))
-        return TaskScore(self.name, score, low, high, samples, *self.limits_for(samples), self.measure, remark, figures)
+    def padding_input(self, evidence: Evidence) -> str | None:
+        """The input that marks padding in those outputs, for a task on texts."""
+        return None
 
-    def hit_rate(self, hits: Sequence[float], counts: Sequence[float], remark: str = "", **figures: float) -> TaskScore:
-        """The result for a share of hits, from each sample's hits and tries."""
-        won, tried = np.array(hits, float), np.array(counts, float)
-
-        def share(kept: Array) -> float:
-            return float(won[kept].sum() / total) if (total := tried[kept].sum()) else math.nan
-
-        return self.score(share, len(won), tried.sum(), remark, **figures)
+    def score(self, share: Interval, samples: int, remark: str = "", **figures: float) -> TaskScore:
+        """The result for a share from 0 to 1, with the task's other figures."""
+        percents = 100 * share.score, 100 * share.low, 100 * share.high
+        return TaskScore(self.name, *percents, samples, *self.limits, self.measure, remark, figures, "", self.outputs)
 
 
 def is_float(values: Array) -> bool:
@@ -145,14 +143,8 @@ def are_probabilities(arrays: Iterable[Array]) -> bool:
     return all(values.min(initial=0) >= 0 and values.max(initial=0) <= 1 for values in arrays)
 
 
-def _token_mask(example: Example, tokens: int) -> Array:
-    """Which of a sample's tokens are no padding: by the user's mask, or else by the input that looks like one."""
-    masks = [example.mask] if example.mask is not None else list(filter(_is_mask, example.feed.values()))
-    # Token types are 0s and 1s too, and have fewer 1s. A decoder's mask also covers the tokens in its cache.
-    fitting = [
-        mask[0, -tokens:] != 0 for mask in masks if mask.ndim == 2 and len(mask) == 1 and mask.shape[1] >= tokens
-    ]
-    return max(fitting, key=np.count_nonzero, default=np.ones(tokens, bool))
+def _covers(mask: Array, tokens: int) -> bool:
+    return mask.ndim == 2 and len(mask) == 1 and mask.shape[1] >= tokens
 
 
 def _is_mask(values: Any) -> bool:

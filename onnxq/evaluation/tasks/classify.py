@@ -11,6 +11,7 @@ from onnxq.evaluation.criteria import unmasked
 from onnxq.evaluation.tasks.base import Evidence, Example, Scorer, Task, is_float
 from onnxq.graph.layers import AVERAGE_POOLS
 from onnxq.numerics.arrays import Array
+from onnxq.numerics.hits import Hits, flip_factors
 from onnxq.results.comparison import TaskScore
 
 _POOLING = (*AVERAGE_POOLS, "GlobalMaxPool", "ReduceMean", "Gather", "Flatten")
@@ -50,33 +51,44 @@ class Classify(Task):
         rows = [one.reshape(-1) for one in evidence.values(self.output)]
         return is_head and len({row.size for row in rows}) == 1 and _look_like_logits(np.array(rows, float))
 
+    @property
+    def outputs(self) -> list[str]:
+        return [self.output]
+
     def scorer(self) -> Scorer:
         return _TopClasses(self)
 
-    def classes(self, values: Array, mask: Array | None) -> Array:
-        if self.threshold is None:
-            return unmasked(values, mask)
+    def scores(self, values: Array, mask: Array | None) -> Array:
+        """A row of scores for each answer. A single score stands beside that of its opposite."""
         if values.ndim == 4 or (values.ndim == 3 and values.shape[-1] == 1):
             values = values.reshape(len(values), -1)
         values = unmasked(values, mask)
-        return values.argmax(-1) if values.ndim and values.shape[-1] > 1 else values > self.threshold
+        if values.ndim and values.shape[-1] > 1:
+            return values
+        return np.stack([2 * (self.threshold or 0) - values, values], -1)
 
 
 class _TopClasses(Scorer):
     def __init__(self, task: Classify) -> None:
         self._task = task
-        self._hits: list[int] = []
-        self._counts: list[int] = []
+        self._hits = Hits()
 
     def add(self, example: Example, outputs: Mapping[str, Array]) -> None:
         task = self._task
-        want, got = (task.classes(side[task.output], example.mask) for side in (example.outputs, outputs))
-        is_valid = want.shape == got.shape and not np.isnan(outputs[task.output]).any()
-        self.count_into(self._hits, example, int(np.count_nonzero(want == got)) if is_valid else 0)
-        self.count_into(self._counts, example, want.size)
+        has_scores = task.threshold is not None
+        read = task.scores if has_scores else unmasked
+        want, got = (read(side[task.output], example.mask) for side in (example.outputs, outputs))
+        if want.shape != got.shape or np.isnan(got).any():
+            self._hits.add(np.zeros(want.shape[:-1] if has_scores else want.shape, bool), example.continues)
+        elif has_scores:
+            self._hits.add(want.argmax(-1) == got.argmax(-1), example.continues, flip_factors(want, got))
+        else:
+            self._hits.add(want == got, example.continues)
 
     def result(self) -> TaskScore | str:
-        return self._task.hit_rate(self._hits, self._counts) if any(self._counts) else "the mask leaves no position"
+        if not self._hits.tries:
+            return "the mask leaves no position"
+        return self._task.score(self._hits.interval(), self._hits.samples)
 
 
 def _fits(values: Array) -> bool:

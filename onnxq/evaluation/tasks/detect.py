@@ -13,6 +13,7 @@ from typing_extensions import Self
 from onnxq.evaluation.tasks.base import Evidence, Example, Scorer, Task
 from onnxq.evaluation.tasks.boxes import MOST_BOXES, Boxes, BoxLayout, box_layout
 from onnxq.numerics.arrays import Array
+from onnxq.numerics.intervals import JACKKNIFE_GROUPS, score_interval
 from onnxq.results.comparison import TaskScore
 
 _TRUE_SCORE = 0.25
@@ -57,6 +58,10 @@ class Detect(Task):
             else "mAP needs faster-coco-eval, which is not installed. Install onnxq with its extra `detect`"
         )
 
+    @property
+    def outputs(self) -> list[str]:
+        return [name for name in (self.layout.boxes, self.layout.scores, self.layout.classes) if name is not None]
+
     def scorer(self) -> Scorer:
         return _Detections(self)
 
@@ -87,7 +92,8 @@ class _Detections(Scorer):
             return f"FP32 finds no box with a score of {_TRUE_SCORE} or more in these samples"
         figures = {"boxes_kept": self._kept, "boxes_lost": boxes - self._kept, "boxes_new": self._new}
         remark = "{boxes_kept} boxes kept, {boxes_lost} lost, {boxes_new} new".format(**figures)
-        return self._task.score(_mean_average_precision(self._images), len(self._images), boxes, remark, **figures)
+        share = score_interval(_mean_average_precision(self._images), len(self._images), boxes, JACKKNIFE_GROUPS)
+        return self._task.score(share, len(self._images), remark, **figures)
 
 
 def _mean_average_precision(images: Sequence[tuple[Boxes, Boxes]]) -> Callable[[Array], float]:

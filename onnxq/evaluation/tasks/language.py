@@ -12,6 +12,7 @@ from onnxq.evaluation.tasks.base import Evidence, Example, Scorer, Task, is_floa
 from onnxq.graph.ir import Model, upstream_of
 from onnxq.graph.layers import LAYER_OPS, RESHAPES
 from onnxq.numerics.arrays import Array
+from onnxq.numerics.hits import Hits
 from onnxq.results.comparison import TaskScore
 
 _BLOCK = 1 << 20  # logits that are worked on at a time
@@ -53,6 +54,13 @@ class Language(Task):
         nodes = islice(evidence.history(self.output), 5)
         return looks_up and any(node.kind in LAYER_OPS for node in nodes)
 
+    @property
+    def outputs(self) -> list[str]:
+        return [self.output]
+
+    def padding_input(self, evidence: Evidence) -> str | None:
+        return evidence.padding_input(self.output)
+
     def scorer(self) -> Scorer:
         return _NextTokens(self)
 
@@ -72,8 +80,7 @@ def probability_weighted(logits: Array, reference: Array) -> Array:
 class _NextTokens(Scorer):
     def __init__(self, task: Language) -> None:
         self._task, self._divergence, self._loss, self._known = task, 0.0, 0.0, 0
-        self._hits: list[int] = []
-        self._counts: list[int] = []
+        self._hits = Hits()
 
     def add(self, example: Example, outputs: Mapping[str, Array]) -> None:
         from scipy.special import log_softmax  # slow to import
@@ -81,12 +88,13 @@ class _NextTokens(Scorer):
         want, got = example.outputs[self._task.output], outputs[self._task.output]
         got = got if got.shape == want.shape else np.zeros_like(want)
         vocabulary, tokens = want.shape[-1], want.shape[1] if want.ndim == 3 else 1
-        real, ids = self.real_tokens(example, tokens), example.feed.get(self._task.ids or "")
+        real, ids = example.real_tokens(tokens), example.feed.get(self._task.ids or "")
         counted = np.flatnonzero(real[:-1] & real[1:]) if tokens > 1 else np.zeros(1, int)
         has_next = (
             tokens > 1 and ids is not None and ids.shape == want.shape[:2] and 0 <= ids.min() <= ids.max() < vocabulary
         )
-        hits, step = 0, max(_BLOCK // vocabulary, 1)
+        matches: list[bool] = []
+        step = max(_BLOCK // vocabulary, 1)
         for row, start in product(range(len(want)), range(0, len(counted), step)):
             places = counted[start : start + step]
             with np.errstate(all="ignore"):
@@ -95,22 +103,21 @@ class _NextTokens(Scorer):
                 )
                 excess = np.where(true > -np.inf, true - found, 0)  # a token that FP32 rules out adds nothing
                 self._divergence += float((np.exp(true) * excess).sum(dtype=np.float64))
-            hits += int(np.count_nonzero(true.argmax(-1) == found.argmax(-1)))
+            matches += list(true.argmax(-1) == found.argmax(-1))
             if has_next and ids is not None:
                 self._loss += float(excess[np.arange(len(places)), ids[row, places + 1]].sum())
                 self._known += len(places)
-        self.count_into(self._hits, example, hits)
-        self.count_into(self._counts, example, len(want) * len(counted))
+        self._hits.add(np.array(matches, bool), example.continues)
 
     def result(self) -> TaskScore | str:
-        if not any(self._counts):
+        if not self._hits.tries:
             return "the mask leaves no token"
-        figures = {"kl_millinats": 1000 * self._divergence / sum(self._counts)}
+        figures = {"kl_millinats": 1000 * self._divergence / self._hits.tries}
         remark = f"KL divergence {figures['kl_millinats']:.1f} millinats"
         if self._known:
             figures["perplexity_rise"] = 100 * math.expm1(min(self._loss / self._known, 100))
             remark += f", perplexity {figures['perplexity_rise']:+.1f}%"
-        score = self._task.hit_rate(self._hits, self._counts, remark, **figures)
+        score = self._task.score(self._hits.interval(), self._hits.samples, remark, **figures)
         is_near = (
             figures["kl_millinats"] <= _MOST_MILLINATS and figures.get("perplexity_rise", 0) <= _MOST_PERPLEXITY_RISE
         )

@@ -10,6 +10,7 @@ from typing_extensions import Self
 from onnxq.evaluation.tasks.base import Evidence, Example, Scorer, Task, are_probabilities
 from onnxq.graph.layers import CONVOLUTIONS, REARRANGING_OPS
 from onnxq.numerics.arrays import Array
+from onnxq.numerics.intervals import JACKKNIFE_GROUPS, score_interval
 from onnxq.results.comparison import TaskScore
 
 _LEAST_SIDE = 4
@@ -58,6 +59,10 @@ class Segment(Task):
         has_image = any(np.ndim(x) >= 4 for x in evidence.examples[0].feed.values())
         return has_image and last in _HEAD_OPS
 
+    @property
+    def outputs(self) -> list[str]:
+        return [self.output]
+
     def scorer(self) -> Scorer:
         return _Overlaps(self)
 
@@ -92,9 +97,8 @@ class _Overlaps(Scorer):
             return float(np.mean(overlaps[unions > 0] / unions[unions > 0]))
 
         agree = float(100 * shared.sum() / self._pixels)
-        return self._task.score(
-            mean_iou, self._samples, self._pixels, f"{agree:.2f}% of pixels agree", pixels_agree=agree
-        )
+        share = score_interval(mean_iou, self._samples, self._pixels, JACKKNIFE_GROUPS)
+        return self._task.score(share, self._samples, f"{agree:.2f}% of pixels agree", pixels_agree=agree)
 
 
 def _has_channels_last(values: Array, feed: Mapping[str, Any]) -> bool:

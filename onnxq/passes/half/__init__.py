@@ -1,6 +1,6 @@
 """Converting what is not quantized to FP16, wherever the measured ranges show that to be safe."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 
 import numpy as np
 import onnx
@@ -9,6 +9,7 @@ from onnxq.graph.ir import FLOAT16, FLOAT32, Constant, Graph, Model, Node, Tenso
 from onnxq.passes.barriers import add_barrier
 from onnxq.passes.half.gemm_factors import remove_gemm_factors
 from onnxq.passes.half.partition import fewest_casts
+from onnxq.passes.half.round_trips import remove_round_trips
 from onnxq.passes.half.safety import float_inputs, float_outputs, lookups_before_norms, safe_nodes
 
 Read = tuple[Node, int]
@@ -21,8 +22,13 @@ def convert_to_half(model: Model, magnitudes: Mapping[str, float], kept_wide: Co
         if (rows := lookup.outputs[0]).name in magnitudes:
             magnitudes[add_barrier(model, rows).name] = magnitudes[rows.name]
     model.tidy()
+    allowed = {node for node in safe_nodes(model, magnitudes) if node.name not in kept_wide}
+    make_half(model, fewest_casts(model.nodes(), allowed))
+
+
+def make_half(model: Model, half: Collection[Node]) -> None:
+    """Have these nodes compute in FP16, in place, with Casts between them and the others."""
     nodes = model.nodes()
-    half = fewest_casts(nodes, {node for node in safe_nodes(model, magnitudes) if node.name not in kept_wide})
     homes = {tensor: graph for graph in model.graphs() for tensor in graph.inputs}
     reads: dict[Tensor, list[Read]] = {}
     for node in nodes:
@@ -41,7 +47,7 @@ def convert_to_half(model: Model, magnitudes: Mapping[str, float], kept_wide: Co
             narrow = _half_copy(model, tensor, producer.graph if producer else homes.get(tensor), bool(wide_sites))
             for node, index in narrow_sites:
                 node.set_input(index, narrow)
-    model.tidy()
+    remove_round_trips(model)
 
 
 def _produce_half(model: Model, tensor: Tensor, producer: Node, narrow: list[Read], wide: list[Read]) -> None:

@@ -1,17 +1,15 @@
-"""Which nodes may compute in FP16.
+"""Which nodes may compute in FP16, as far as samples cannot show it.
 
-onnxruntime's CPU provider runs most FP16 ops in FP32, so running a model proves nothing. The ranges do.
+Fresh inputs may be larger than the samples, have a smaller variance, be padded, or be longer. The rules here leave
+room for that. What rounding costs on the samples themselves is measured, in `search.half_precision`.
 """
 
 import math
 from collections.abc import Mapping
 
-import numpy as np
-
-from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
+from onnxq.graph.ir import FLOAT16, FLOAT32, Constant, Model, Node, Tensor
 from onnxq.graph.layers import AVERAGE_POOLS, COMMUTING_OPS, LAYER_OPS, QUANTIZER_OPS
-from onnxq.graph.linear import bias_add
-from onnxq.graph.quantizers import dequantized_weight, dequantizer_of, quantizer_format, unquantized
+from onnxq.graph.quantizers import quantizer_format
 from onnxq.numerics import half
 from onnxq.numerics.arrays import largest_magnitude
 from onnxq.numerics.float8_format import E4M3
@@ -28,12 +26,12 @@ _HALF_OPS |= {"Softmax", "Resize"}
 _LARGEST_LEVELS = {"fp8": E4M3.high, "int4": 8}
 _HEADROOM = 4  # for inputs larger than any that calibration saw
 _LEAST_MAGNITUDE = 2.0**-12  # FP16's smallest step is then still 1/4096 of the range
-# A bias this many times a product's INT8 step is rounded, in FP16, by a quarter of that product's INT8 noise.
-_MOST_BIAS_STEPS = 256
 # The input of each that is near zero exactly when the result is large.
 _SINGULAR_INPUTS = {"Sqrt": 0, "Log": 0, "Reciprocal": 0, "Div": 1}
 # Ops that count or index with a float, where FP16 would be off by whole numbers from 2,048 on.
 _ROUNDING_OPS = ("Floor", "Ceil", "Round", "Sin", "Cos", "Mod")
+_COORDINATE_INPUTS = {"Sin": 0, "Cos": 0, "Tan": 0, "GridSample": 1, "RoiAlign": 1}
+_LINEAR_OPS = (*_ARITHMETIC, *MOVING_OPS, "MatMul", "Gemm", "Einsum", "CumSum", "Cast", "Range", *QUANTIZER_OPS)
 
 
 def float_inputs(node: Node) -> list[int]:
@@ -52,7 +50,7 @@ def safe_nodes(model: Model, measured: Mapping[str, float]) -> set[Node]:
     nodes = model.nodes()
     magnitudes = _magnitudes(model, nodes, measured)
     denominators = _denominators(nodes)
-    delicate = denominators | _around_norms(denominators) | _counting(nodes) | _cancelling(nodes)
+    delicate = denominators | _around_norms(denominators) | _counting(nodes) | _coordinates(nodes)
 
     def fits(tensor: Tensor) -> bool:
         if isinstance(tensor, Constant):
@@ -170,24 +168,25 @@ def _counting(nodes: list[Node]) -> set[Node]:
         if variables:
             if node.kind in (*_ARITHMETIC, *MOVING_OPS) and all(tensor.producer in found for tensor in variables):
                 found.add(node)
-        elif node.kind in ("Cast", "Range"):
+        elif node.kind in ("Cast", "Range") and node.inputs[0].dtype != FLOAT16:
             found.add(node)
-        if node.kind in _ROUNDING_OPS or (node.kind == "Cast" and not float_outputs(node)):
+        if node.kind in _ROUNDING_OPS or (node.kind == "Cast" and node.outputs[0].dtype not in (FLOAT32, FLOAT16)):
             found.update(x.producer for x in variables if x.producer and x.producer.kind not in QUANTIZER_OPS)
     return found
 
 
-def _cancelling(nodes: list[Node]) -> set[Node]:
-    """INT8 products whose bias dwarfs their noise, as centring leaves them. The two cancel, but FP16 rounds each."""
+def _coordinates(nodes: list[Node]) -> set[Node]:
+    """The way from positions to an angle or a sampling grid. FP16's error there grows with the position."""
+    linear: set[Node] = set()  # reached from integers and inputs through no activation function
+    for node in nodes:
+        variables = [tensor for tensor in node.inputs if tensor.dtype == FLOAT32 and not isinstance(tensor, Constant)]
+        if node.kind in _LINEAR_OPS and all(x.producer is None or x.producer in linear for x in variables):
+            linear.add(node)
     found: set[Node] = set()
-    for node in (node for node in nodes if node.kind in ("MatMul", "Gemm")):
-        add = bias_add(node) if node.input(2) is None else None
-        bias = add.other_input(node.outputs[0]).values if add else node.constant(2)
-        data, weight = map(dequantizer_of, node.inputs[:2])
-        if bias is None or data is None or weight is None or not isinstance(stored := unquantized(weight), Constant):
-            continue
-        values = stored.values if stored.dtype == FLOAT32 else dequantized_weight(weight)
-        step = float(data.inputs[1].values.max()) * float(np.linalg.norm(values))
-        if np.linalg.norm(bias) > _MOST_BIAS_STEPS * step:
-            found.update((node, add or node))
+    pending = [node.inputs[_COORDINATE_INPUTS[node.kind]] for node in nodes if node.kind in _COORDINATE_INPUTS]
+    while pending:
+        maker = pending.pop().producer
+        if maker is not None and maker in linear and maker not in found:
+            found.add(maker)
+            pending += (tensor for tensor in maker.inputs if tensor.dtype == FLOAT32)
     return found

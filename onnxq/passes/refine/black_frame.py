@@ -32,7 +32,7 @@ def black_frame(batch: Batch, input_ranges: Mapping[str, tuple[float, float]]) -
 
 def inner_values(model: Model, watched: Watched, frame: Batch, runtime: Runtime) -> dict[str, Array]:
     """What the watched tensors hold for a frame, or nothing if the model cannot take it."""
-    with suppress(Error):
+    with suppress(Error, MemoryError):  # made-up values may ask for any size
         for _, values in StatisticsProbe(model, watched, magnitudes=False).stream(
             [frame], runtime, "", optimized=False
         ):
