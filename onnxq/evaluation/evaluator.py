@@ -98,9 +98,8 @@ class Evaluator:
         return self.accumulate(run_as_observed(run) for run in self.runs).result()
 
     def noises(self, model: Model) -> Array:
-        """Each sample's share of the worst output's noise, relative to its whole signal."""
-        contender = self.contender(with_half_rounding(model, self.runtime))
-        return self._weighed_errors(self._observe(contender, self.runs)).sample_noises()
+        """Each sample's share of the worst output's noise, relative to its whole signal. It is for models in FP32."""
+        return self._weighed_errors(self._observe(self.contender(model), self.runs)).sample_noises()
 
     @cached_property
     def signals(self) -> dict[str, SignalAndNoise]:

@@ -44,4 +44,4 @@ def measure_remainder(candidate: Candidate, trials: Sequence[Trial], split: Data
         kept = [trial.sqnr_db for trial in trials if trial.kept]
         noise = 10 ** (-kept[-1] / 10) if kept else float(evaluator.noises(candidate.emit()[0]).sum())
         allowed = max(_SHARE_OF_NOISE * noise, _HARMLESS_NOISE)
-    return Remainder(magnitudes, too_coarse_nodes(candidate.model, magnitudes, evaluator, allowed))
+    return Remainder(magnitudes, too_coarse_nodes(candidate, magnitudes, evaluator, allowed))

@@ -1,6 +1,6 @@
 """Converting what is not quantized to FP16, wherever the measured ranges show that to be safe."""
 
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 import onnx
@@ -22,13 +22,8 @@ def convert_to_half(model: Model, magnitudes: Mapping[str, float], kept_wide: Co
         if (rows := lookup.outputs[0]).name in magnitudes:
             magnitudes[add_barrier(model, rows).name] = magnitudes[rows.name]
     model.tidy()
-    allowed = {node for node in safe_nodes(model, magnitudes) if node.name not in kept_wide}
-    make_half(model, fewest_casts(model.nodes(), allowed))
-
-
-def make_half(model: Model, half: Collection[Node]) -> None:
-    """Have these nodes compute in FP16, in place, with Casts between them and the others."""
     nodes = model.nodes()
+    half = fewest_casts(nodes, {node for node in safe_nodes(model, magnitudes) if node.name not in kept_wide})
     homes = {tensor: graph for graph in model.graphs() for tensor in graph.inputs}
     reads: dict[Tensor, list[Read]] = {}
     for node in nodes:
