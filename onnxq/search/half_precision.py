@@ -7,9 +7,14 @@ which would hide it.
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+import numpy as np
+
+from onnxq.data.disk_cache import DiskCache
 from onnxq.evaluation.evaluator import Evaluator
 from onnxq.graph.ir import FLOAT32, Model
+from onnxq.numerics.arrays import Array
 from onnxq.passes.half.safety import float_inputs, safe_nodes
 from onnxq.passes.half_rounding import EXACT_OPS, round_input, round_output
 from onnxq.progress import bar
@@ -17,6 +22,7 @@ from onnxq.search.candidate import Candidate
 
 _MOST_HALVINGS = 100
 _LEAST_SHARE = 1 / 8  # of the allowed noise. Less than that is no one node's fault, and FP32 would gain little
+_ONE_IN, _LEAST_RUNS = 8, 3
 
 
 def too_coarse_nodes(
@@ -24,39 +30,62 @@ def too_coarse_nodes(
 ) -> list[str]:
     """The nodes to keep in FP32, if rounding causes more than the `allowed` share of noise at the outputs.
 
-    A group of neighbouring nodes is halved for as long as its rounding alone causes much of that.
+    They are sought on the samples that suffer most. The other nodes are then measured on all samples again.
     """
-    model = candidate.model
-    safe = safe_nodes(model, magnitudes)
-    names = [node.name for node in model.nodes() if node in safe]
+    safe = safe_nodes(candidate.model, magnitudes)
+    names = [node.name for node in candidate.model.nodes() if node in safe]
+    kept: set[str] = set()
+    while rest := [name for name in names if name not in kept]:
+        noises = evaluator.noises(_rounding_in(candidate, rest))
+        if noises.sum() <= allowed:
+            break
+        found = _culprits(candidate, rest, _on_noisiest(evaluator, noises), _LEAST_SHARE * allowed)
+        if not found:
+            break
+        kept.update(found)
+    return [name for name in names if name in kept]
+
+
+def _on_noisiest(evaluator: Evaluator, noises: Array) -> Evaluator:
+    """With only the runs of the noisiest samples. The steps of a sequence cannot be parted."""
+    if evaluator.criteria.state:
+        return evaluator
+    sizes = [run.batch.count for run in evaluator.runs]
+    if sum(sizes) == len(noises):
+        noises = np.add.reduceat(noises, np.cumsum(sizes) - sizes)
+    if len(noises) != len(sizes):
+        return evaluator
+    worst = set(np.argsort(noises)[-max(len(sizes) // _ONE_IN, _LEAST_RUNS) :].tolist())
+    return replace(evaluator, runs=DiskCache(run for index, run in enumerate(evaluator.runs) if index in worst))
+
+
+def _culprits(candidate: Candidate, names: Sequence[str], evaluator: Evaluator, harmless: float) -> list[str]:
+    """The nodes whose rounding alone causes over `harmless`, by halving each group of neighbours that does."""
 
     def noise_of(some: Sequence[str]) -> float:
         noise = float(evaluator.noises(_rounding_in(candidate, some)).sum())
         return math.inf if math.isnan(noise) else noise
 
-    if not names or (whole := noise_of(names)) <= allowed:
-        return []
     # Some noise is there with no FP16 at all: float32's own, or that of quantizers which the source has.
-    harmless = max(_LEAST_SHARE * allowed, 2 * noise_of([]))
-    suspects = deque([(names, whole)] if whole > harmless else [])
-    kept: set[str] = set()
+    harmless = max(harmless, 2 * noise_of([]))
+    suspects = deque([names])
+    found: list[str] = []
     halvings = 0
     with bar("measuring FP16's rounding", "trials") as progress:
         while suspects:
-            group, noise = suspects.popleft()
+            group = suspects.popleft()
             middle = len(group) // 2
-            if middle and halvings < _MOST_HALVINGS:
-                front, back = group[:middle], group[middle:]
-                front_noise = noise_of(front)
-                # Noise adds up, so a harmless half leaves the rest to the other. A single node is always measured.
-                is_implied = front_noise <= harmless and len(back) > 1
-                back_noise = noise - front_noise if is_implied else noise_of(back)
-                suspects += [pair for pair in ((front, front_noise), (back, back_noise)) if pair[1] > harmless]
-                halvings += 1
-                progress.update()
+            if not middle or halvings == _MOST_HALVINGS:
+                found += group if middle or noise_of(group) > harmless else []
+                continue
+            front, back = group[:middle], group[middle:]
+            if noise_of(front) <= harmless:  # noise adds up, so the other half need not be measured
+                suspects.append(back)
             else:
-                kept.update(group)
-    return [name for name in names if name in kept]
+                suspects += [front, back] if noise_of(back) > harmless else [front]
+            halvings += 1
+            progress.update()
+    return found
 
 
 def _rounding_in(candidate: Candidate, names: Sequence[str]) -> Model:
