@@ -18,6 +18,7 @@ from onnxq.graph.ir import Model
 from onnxq.graph.quantizers import quantizer_formats
 from onnxq.passes.overflow import overflowing_tensors
 from onnxq.pipeline.data_split import DataSplit
+from onnxq.pipeline.remainder import MOST_MEASURED_RUNS
 from onnxq.results.comparison import Comparison
 from onnxq.runtime.session import Runtime
 from onnxq.search.budget import require_enough_samples
@@ -31,7 +32,9 @@ def is_small_job(split: DataSplit, multiply_adds: Mapping[str, float]) -> bool:
     """Whether further passes over all the data cost next to nothing."""
     if split.calibration is None or not split.calibration.samples.can_repeat:
         return False
-    return sum(multiply_adds.values()) * split.calibration.samples.batch_count() <= _SMALL_JOB
+    samples = split.calibration.samples
+    batches = samples.batch_count() * min(MOST_MEASURED_RUNS / samples.run_count(), 1)
+    return sum(multiply_adds.values()) * batches <= _SMALL_JOB
 
 
 def confirming_for(gates: Gates, split: DataSplit) -> Evaluator | None:
@@ -53,9 +56,9 @@ def scored(model: Model, split: DataSplit, wider: Evaluator | None, is_small: bo
     assert evaluator is not None
     if wider is None and is_small:
         wider = split.wider(_CONFIRMING_RUNS)
-    if wider is not None and evaluator.origin == "calibration" and not quantizer_formats(model):
-        # Plain FP16 is fitted to no sample, so all of them judge.
-        return replace(wider, criteria=evaluator.criteria).score(model)
+    is_unfitted = evaluator.origin == "calibration" and not quantizer_formats(model)
+    if wider is not None and is_unfitted and evaluator.criteria.metric is None:
+        return wider.score(model)  # plain FP16 is fitted to no sample, so all of them judge
     first = result = evaluator.score(model)
     if evaluator.origin == "evaluation":  # the FP16 conversion has seen all other samples
         result = replace(result, overflows=list(overflowing_tensors(model, evaluator.batches(), evaluator.runtime)))
@@ -70,10 +73,12 @@ def scored(model: Model, split: DataSplit, wider: Evaluator | None, is_small: bo
 
 
 def _needs_more(result: Comparison, evaluator: Evaluator, sets_aside: bool) -> bool:
-    """Whether the samples gave the task no score, or more of them may well show that it is good."""
+    """Whether the samples gave the task no score, or more may well show that it is good, or that it is not bad."""
     task = result.task
     if task is None:
         return isinstance(evaluator.task, Task) and not result.confirming_samples
+    if task.is_vague and task.score < task.bad_under:
+        return True
     return sets_aside and task.low < task.good_from and (task.score >= task.good_from or task.is_vague)
 
 

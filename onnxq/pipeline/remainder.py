@@ -11,7 +11,7 @@ from onnxq.search.candidate import Candidate
 _SHARE_OF_NOISE = 0.05  # what rounding may add to the quantizers' noise: 0.2 dB
 _HARMLESS_NOISE = 1e-6  # 60 dB, which few FP16 models exceed
 _PLAIN_FP16_NOISE = 1e-4  # 40 dB. Ordinary networks have 44 to 66 in FP16
-_MOST_RUNS = 1024
+MOST_MEASURED_RUNS = 1024
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def measure_remainder(candidate: Candidate, trials: Sequence[Trial], split: Data
         unseen = collect(candidate.model, {}, True, split.set_aside(), split.executor.runtime)
         for name, largest in unseen.magnitudes.items():
             magnitudes[name] = max(largest, magnitudes.get(name, 0))
-    evaluator = split.for_rounding(_MOST_RUNS if is_small else None)
+    evaluator = split.for_rounding(MOST_MEASURED_RUNS if is_small else None)
     if evaluator is None:
         return Remainder(magnitudes)
     if candidate.recipe.format == "fp16":
