@@ -50,17 +50,6 @@ class Criteria:
             raise Error(f"labels: got {len(self.labels)}, expected {count}, one for each sample")
 
 
-def magnified(want: Outputs, got: Outputs, factor: float) -> Outputs:
-    """A model's outputs with their error multiplied. Only float arrays of FP32's shape change."""
-    found = dict(got)
-    for name, values in want.items():
-        if isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.shape == np.shape(got[name]):
-            with np.errstate(all="ignore"):
-                moved = np.asarray(values + factor * (got[name] - values), values.dtype)
-            found[name] = np.where(np.isfinite(moved), moved, got[name])
-    return found
-
-
 def unmasked(values: Array, mask: Array | None) -> Array:
     """The positions where the mask is not 0, of values whose leading axes are the mask's. Others stay whole."""
     return values[mask != 0] if mask is not None and values.shape[: mask.ndim] == mask.shape else values

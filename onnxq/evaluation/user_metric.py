@@ -15,7 +15,7 @@ import numpy as np
 
 from onnxq.data.python_objects import running_script
 from onnxq.errors import Error, one_line
-from onnxq.evaluation.criteria import Metric, Outputs, magnified
+from onnxq.evaluation.criteria import Metric, Outputs
 from onnxq.evaluation.reference import ReferenceRun
 from onnxq.files import PathLike
 from onnxq.numerics.arrays import Array, along
@@ -84,7 +84,7 @@ class UserMetric:
         wanted, given = self._runs
         if not factor:
             return self._call(wanted, wanted, **self._extras)
-        scaled = [magnified(want, got, factor) for want, got in zip(wanted, given, strict=True)]
+        scaled = [_error_scaled(want, got, factor) for want, got in zip(wanted, given, strict=True)]
         return self._call(wanted, scaled, **self._extras)
 
     def _without_runs(self, group: int, groups: int) -> float:
@@ -103,6 +103,17 @@ class UserMetric:
             return float(score)
         except (TypeError, ValueError) as cause:
             raise Error(f"metric: got {one_line(repr(score))} from it, expected one number") from cause
+
+
+def _error_scaled(want: Outputs, got: Outputs, factor: float) -> Outputs:
+    """A model's outputs with their error multiplied. Only float arrays of FP32's shape change."""
+    found = dict(got)
+    for name, values in want.items():
+        if isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.shape == np.shape(got[name]):
+            with np.errstate(all="ignore"):
+                moved = np.asarray(values + factor * (got[name] - values), values.dtype)
+            found[name] = np.where(np.isfinite(moved), moved, got[name])
+    return found
 
 
 def _exact_in_rows(want: Outputs, got: Outputs, rows: Array) -> Outputs:

@@ -63,8 +63,8 @@ class Hits:
         weight = counted.trials / self.tries
         if self._with_factors < self.tries or weight * (self.tries - self.hits) >= _ENOUGH_MISSES:
             return counted
-        with_one_more_miss = counted.score - (counted.score < 1) / counted.trials
-        return counted._replace(low=max(counted.low, min(self._low_by_near_misses(weight), with_one_more_miss)))
+        under_the_score = counted.score - (counted.score < 1) / (3 * counted.trials)  # by a third of a miss
+        return counted._replace(low=max(counted.low, min(self._low_by_near_misses(weight), under_the_score)))
 
     def _low_by_near_misses(self, weight: float) -> float:
         """The flip factors are taken for exponential, and censored at a reach. `weight` is the worth of one try."""

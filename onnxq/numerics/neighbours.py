@@ -5,6 +5,7 @@ nearest 1 in 200. With fewer, the loss follows from each vector's error, beside 
 """
 
 import math
+from copy import deepcopy
 
 import numpy as np
 
@@ -41,11 +42,12 @@ class Neighbours:
             del self._pairs[:_POOL]
 
     def kept(self) -> Interval:
-        """The share of neighbours that are FP32's. Call it once, after the last sample."""
+        """The share of neighbours that are FP32's."""
         if self.samples < _ONE_IN:
             return _estimated(self._pairs)
-        _count_kept(self._pairs, self._hits)
-        return self._hits.interval()
+        hits = deepcopy(self._hits)
+        _count_kept(self._pairs, hits)
+        return hits.interval()
 
 
 def _count_kept(pairs: list[Array], hits: Hits) -> None:

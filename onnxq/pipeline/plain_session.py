@@ -15,7 +15,7 @@ from onnxq.formats.metadata import read_metadata
 from onnxq.graph.ir import Model
 from onnxq.graph.quantizers import quantizer_formats
 from onnxq.numerics.arrays import Array, as_array
-from onnxq.numerics.metrics import ErrorSums
+from onnxq.numerics.signal import SignalAndNoise
 from onnxq.passes.prepare import runnable
 from onnxq.runtime.session import EXACT_OPTION, Runtime, Session
 
@@ -114,6 +114,6 @@ def _loss(want: Array, exact: Array, plain: Array) -> str | None:
 
 
 def _sqnr_db(want: Array, got: Array) -> float:
-    sums = ErrorSums()
-    sums.add(want, got)
-    return sums.sqnr_db
+    error = SignalAndNoise()
+    error.add(want, got)
+    return error.sqnr_db
