@@ -32,8 +32,8 @@ def too_coarse_nodes(
 
     They are sought on the samples that suffer most. The other nodes are then measured on all samples again.
     """
-    safe = safe_nodes(candidate.model, magnitudes)
-    names = [node.name for node in candidate.model.nodes() if node in safe]
+    safe = {node.name for node in safe_nodes(candidate.emit()[0], magnitudes)}
+    names = [node.name for node in candidate.model.nodes() if node.name in safe]
     kept: set[str] = set()
     while rest := [name for name in names if name not in kept]:
         noises = evaluator.noises(_rounding_in(candidate, rest))

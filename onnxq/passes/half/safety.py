@@ -7,9 +7,12 @@ room for that. What rounding costs on the samples themselves is measured, in `se
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
 from onnxq.graph.ir import FLOAT16, FLOAT32, Constant, Model, Node, Tensor
 from onnxq.graph.layers import AVERAGE_POOLS, COMMUTING_OPS, LAYER_OPS, QUANTIZER_OPS
-from onnxq.graph.quantizers import quantizer_format
+from onnxq.graph.linear import bias_add
+from onnxq.graph.quantizers import dequantized_weight, dequantizer_of, quantizer_format, unquantized
 from onnxq.numerics import half
 from onnxq.numerics.arrays import largest_magnitude
 from onnxq.numerics.float8_format import E4M3
@@ -26,6 +29,8 @@ _HALF_OPS |= {"Softmax", "Resize"}
 _LARGEST_LEVELS = {"fp8": E4M3.high, "int4": 8}
 _HEADROOM = 4  # for inputs larger than any that calibration saw
 _LEAST_MAGNITUDE = 2.0**-12  # FP16's smallest step is then still 1/4096 of the range
+# A bias this many times a product's INT8 step is rounded, in FP16, by a quarter of that product's INT8 noise.
+_MOST_BIAS_STEPS = 256
 # The input of each that is near zero exactly when the result is large.
 _SINGULAR_INPUTS = {"Sqrt": 0, "Log": 0, "Reciprocal": 0, "Div": 1}
 # Ops that count or index with a float, where FP16 would be off by whole numbers from 2,048 on.
@@ -51,6 +56,7 @@ def safe_nodes(model: Model, measured: Mapping[str, float]) -> set[Node]:
     magnitudes = _magnitudes(model, nodes, measured)
     denominators = _denominators(nodes)
     delicate = denominators | _around_norms(denominators) | _counting(nodes) | _coordinates(nodes)
+    delicate |= _cancelling(nodes)
 
     def fits(tensor: Tensor) -> bool:
         if isinstance(tensor, Constant):
@@ -189,4 +195,23 @@ def _coordinates(nodes: list[Node]) -> set[Node]:
         if maker is not None and maker in linear and maker not in found:
             found.add(maker)
             pending += (tensor for tensor in maker.inputs if tensor.dtype == FLOAT32)
+    return found
+
+
+def _cancelling(nodes: list[Node]) -> set[Node]:
+    """INT8 products whose bias dwarfs their noise, as centring leaves them. The two cancel, but FP16 rounds each.
+
+    Measuring would find them too. But refinement makes them in most large models, where that search is slow.
+    """
+    found: set[Node] = set()
+    for node in (node for node in nodes if node.kind in ("MatMul", "Gemm")):
+        add = bias_add(node) if node.input(2) is None else None
+        bias = add.other_input(node.outputs[0]).values if add else node.constant(2)
+        data, weight = map(dequantizer_of, node.inputs[:2])
+        if bias is None or data is None or weight is None or not isinstance(stored := unquantized(weight), Constant):
+            continue
+        values = stored.values if stored.dtype == FLOAT32 else dequantized_weight(weight)
+        step = float(data.inputs[1].values.max()) * float(np.linalg.norm(values))
+        if np.linalg.norm(bias) > _MOST_BIAS_STEPS * step:
+            found.update((node, add or node))
     return found
