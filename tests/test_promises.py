@@ -126,3 +126,12 @@ def test_a_part_of_the_study():
     assert not any(one.breaks_a_promise for one in cases)
     assert {one.verdict for one in cases} >= {"good", "doubtful"}
     assert any(one.budget_holds for one in cases)
+
+
+def test_a_large_job_takes_more_samples_only_until_its_score_is_proven(monkeypatch):
+    monkeypatch.setattr("onnxq.pipeline.judging._SMALL_JOB", 0)
+    model = classifier("Identity")
+    said = [quantize(model, normal(128, 32, seed=seed), task="classify").summary.comparison for seed in range(4)]
+    assert all(one.verdict == "good" and one.samples == 16 for one in said)
+    assert any(16 < one.task.samples < 128 for one in said)
+    assert agreement(model, quantize(model, DATA)) > 95

@@ -95,7 +95,7 @@ def _doubts_of_task(result: Comparison) -> Iterator[Finding]:
     if (task := result.task) is None:
         return
     if task.low < task.good_from:
-        if task.score >= task.good_from or task.is_vague:
+        if task.high >= task.good_from:
             reason = f"{_too_few(result)} On fresh ones the score may be {task.low:.1f}%, and good takes "
             yield f"{reason}{task.good_from:g}.", _MORE_SAMPLES
         yield "Its answers differ from FP32's often enough that users may notice.", _score_budget(task.good_from)

@@ -79,7 +79,8 @@ def _needs_more(result: Comparison, evaluator: Evaluator, sets_aside: bool) -> b
         return isinstance(evaluator.task, Task) and not result.confirming_samples
     if task.is_vague and task.score < task.bad_under:
         return True
-    return sets_aside and task.low < task.good_from and (task.score >= task.good_from or task.is_vague)
+    is_promising = task.score >= task.good_from or task.high >= (task.good_from + 100) / 2
+    return sets_aside and task.low < task.good_from and is_promising
 
 
 def concluded(result: Comparison, split: DataSplit, gates: Gates) -> Comparison:
