@@ -19,7 +19,7 @@ _GOOD_DB = 25.0
 _LEAST_DB_WITH_SCORE = 10.0  # ResNet-50 keeps 97% of its classes at 16 dB
 _RUINED_DB = 5.0
 _MOST_UNCERTAIN_DB = 6.0
-_LEAST_SAMPLES = 8
+LEAST_SAMPLES = 8
 _LEAST_SAME_CHOICES = 80.0
 _LEAST_SAME_BOXES = 25.0  # which of several overlapping boxes survives NMS matters little
 _MORE_SAMPLES = "Judge it on a few hundred samples that did not calibrate: `onnxq compare`, or --eval-data."
@@ -82,7 +82,7 @@ def _doubts(result: Comparison, gates: Gates) -> Iterator[Finding]:
     if result.unjudged_ops:
         reason = f"Only a part of it was judged, as onnxruntime cannot run {quoted(result.unjudged_ops)}."
         yield reason, "Give the library that holds the op with --op-library, or judge the engine itself."
-    if _samples(result) < _LEAST_SAMPLES:
+    if _samples(result) < LEAST_SAMPLES:
         yield _too_few(result), _MORE_SAMPLES
     yield from _doubts_of_task(result)
     yield from _doubts_of_error(result)

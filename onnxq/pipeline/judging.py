@@ -13,7 +13,7 @@ from onnxq.evaluation.gates import Gates
 from onnxq.evaluation.input_checks import input_warnings
 from onnxq.evaluation.second_opinion import growing_opinions, with_second_opinion
 from onnxq.evaluation.tasks.base import Task
-from onnxq.evaluation.verdict import with_verdict
+from onnxq.evaluation.verdict import LEAST_SAMPLES, with_verdict
 from onnxq.graph.ir import Model
 from onnxq.graph.quantizers import quantizer_formats
 from onnxq.passes.overflow import overflowing_tensors
@@ -80,7 +80,8 @@ def _needs_more(result: Comparison, evaluator: Evaluator, sets_aside: bool) -> b
     if task.is_vague and task.score < task.bad_under:
         return True
     is_promising = task.score >= task.good_from or task.high >= (task.good_from + 100) / 2
-    return sets_aside and task.low < task.good_from and is_promising
+    is_unproven = task.low < task.good_from or task.samples < LEAST_SAMPLES
+    return sets_aside and is_unproven and is_promising
 
 
 def concluded(result: Comparison, split: DataSplit, gates: Gates) -> Comparison:
