@@ -90,7 +90,7 @@ def case(seed: int) -> Case:
     if "min_metric" in budget:
         judging["metric"] = _negated_error if model.task == "raw" else _same_classes
     try:
-        budget_holds = is_kept(on_fresh_data(quantized(**budget, **judging)))
+        budget_holds = bool(is_kept(on_fresh_data(quantized(**budget, **judging))))
     except onnxq.Error:
         budget_holds = None
     if model.task == "raw":
@@ -193,6 +193,7 @@ def rows(every: Sequence[Case]) -> Iterator[dict[str, object]]:
         "12 to 24 samples": [one for one in every if one.samples <= 24],
         "48 or 64": [one for one in every if 24 < one.samples <= 64],
         "128 or 256": [one for one in every if one.samples > 64],
+        "light tails": [one for one in every if one.distribution not in HEAVY_TAILS],
         "heavy tails": [one for one in every if one.distribution in HEAVY_TAILS],
         "all": every,
     }

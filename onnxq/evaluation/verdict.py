@@ -16,7 +16,7 @@ Finding = tuple[str, str]
 """A reason, and the next step."""
 
 _GOOD_DB = 25.0
-_LEAST_DB_WITH_SCORE = 10.0  # ResNet-50 keeps 97% of its classes at 16 dB
+_LEAST_DB_WITH_SCORE = 10.0  # ResNet-50 keeps 99% of its classes at 18 dB
 _RUINED_DB = 5.0
 _MOST_UNCERTAIN_DB = 6.0
 LEAST_SAMPLES = 8
