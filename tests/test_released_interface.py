@@ -168,10 +168,10 @@ def use_compare(command, running):
     assert result["outputs"][0]["sqnr_db"] == pytest.approx(true_db(MODEL, onnx.load("q.onnx"), UNSEEN), abs=0.05)
     assert not command.json("m.onnx q.onnx --data e.npy --min-sqnr 90", status=1)["passed"]
     assert command.json(f"m.onnx q.onnx {IMAGES} --min-verdict bad")["samples"] == 3
-    cli("quantize t.onnx --data t.npz --method max --remainder fp32")
+    cli("quantize t.onnx --data t.npz --method max --remainder fp32 --min-verdict bad")
     feed = sentences(32)
     real = [run(onnx.load(path), feed)[0][feed["mask"] == 1] for path in ("t.onnx", "t.int8.onnx")]
-    result = command.json("t.onnx t.int8.onnx --data t.npz --output-mask mask")
+    result = command.json("t.onnx t.int8.onnx --data t.npz --output-mask mask --min-verdict bad")
     assert result["outputs"][0]["sqnr_db"] == pytest.approx(spread_db(*real), abs=0.02)
     command.parses(f"m.onnx q.onnx --data e.npy {running}")
     command.loads_op_libraries("m.onnx q.onnx --data e.npy")
