@@ -9,12 +9,13 @@ import click
 
 import onnxq
 from onnxq.cli import options as shared
+from onnxq.cli.help import GroupedCommand
 from onnxq.errors import Error
 from onnxq.files import json_writer, text_writer, write_together
 from onnxq.targets import DEFAULT_GPU, GPUS, RUNTIMES, TARGETS
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.argument("fp32", type=shared.FILE)
 @click.argument("quantized", type=shared.FILE)
 @shared.data_options
@@ -41,7 +42,7 @@ def compare(fp32: Path, quantized: Path, json_path: Path | None, html_path: Path
         sys.exit(1)
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.argument("fp32", type=shared.FILE)
 @click.argument("quantized", type=shared.FILE)
 @shared.data_options
@@ -76,7 +77,7 @@ def check(model: Path, shape: tuple[str, ...], json_path: Path | None, **options
         sys.exit(1)
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.argument("model", type=shared.FILE)
 @shared.recipe_options
 @shared.json_option
@@ -87,7 +88,7 @@ def plan(model: Path, json_path: Path | None, **options: Any) -> None:
     _report(result, str(result), json_path)
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.argument("model", type=shared.FILE)
 @shared.data_options
 @shared.stats_option

@@ -8,10 +8,11 @@ import click
 
 import onnxq
 from onnxq.cli import options as shared
+from onnxq.cli.help import GroupedCommand
 from onnxq.files import beside, file_path
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.argument("model", type=shared.FILE)
 @click.option(
     "-o", "--output", "place", metavar="PATH", help="A file, or a folder. [NAME.FORMAT.onnx, beside the model]"

@@ -8,12 +8,13 @@ import click
 
 import onnxq
 from onnxq.cli import options as shared
+from onnxq.cli.help import GroupedCommand
 from onnxq.errors import Error, printable
 
 _output = click.option("-o", "--output", type=shared.OUTPUT, required=True, help="The file to write.")
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.argument("model", type=shared.FILE)
 @_output
 @shared.data_options
