@@ -13,7 +13,7 @@ import pytest
 
 import onnxq
 from onnxq.cli import main
-from tests.helpers import cli, error_db, quantize
+from tests.helpers import cli, error_db, quantize, run, spread_db
 from tests.nets import cnn, fragile_chain, mlp, normal, oddly_named
 
 
@@ -31,8 +31,21 @@ def test_the_demo(folder):
     assert error_db("demo/digits.onnx", "demo/digits.int8.onnx", feed) > 30
 
 
+def test_the_short_summary_has_the_result_and_leaves_details_to_verbose(folder):
+    command = "quantize m.onnx --data d.npy --eval-data d.npy --task raw --exclude head"
+    brief, verbose = cli(command), cli(f"{command} --verbose")
+    assert len(brief.splitlines()) <= 15
+    said = float(brief.removeprefix("SQNR: ").split()[0])
+    fp32, int8 = (run(onnx.load(path), {"x": np.load("d.npy")})[0] for path in ("m.onnx", "m.int8.onnx"))
+    assert said == pytest.approx(spread_db(fp32, int8), abs=0.5)
+    for part in ("Verdict: ", "Next: ", "INT8: 3 of 4 weighted layers", "Wrote m.int8.onnx", "trtexec --onnx"):
+        assert part in brief and part in verbose
+    for part in ("Float: excluded: head", "Refined, in dB", "Inputs: x from", "largest error"):
+        assert part not in brief and part in verbose
+
+
 def test_the_summary(folder):
-    output = cli("quantize m.onnx --data d.npy --method max --exclude head --json s.json")
+    output = cli("quantize m.onnx --data d.npy --method max --exclude head --json s.json --verbose")
     convolutions = 64 * 9 * 16 * (3 + 16 + 16)
     assert json.loads(Path("s.json").read_text())["int8_share"] == pytest.approx(
         100 * convolutions / (convolutions + 256)

@@ -34,7 +34,7 @@ def test_no_list_of_options_is_long(name):
 def test_the_common_options_come_first():
     heading, flags = next(iter(flags_by_heading("quantize").items()))
     assert heading == "Common options"
-    assert flags == ["--output", "--data", "--recipe", "--target", "--format", "--json", "--html", "--help"]
+    assert " ".join(flags) == "--output --data --recipe --target --format --json --html --verbose --help"
 
 
 def test_groups_name_only_real_flags_and_each_once():

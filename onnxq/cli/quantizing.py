@@ -27,6 +27,7 @@ from onnxq.files import beside, file_path
 @click.option("--tune", is_flag=True, help="For --target onnxruntime: leave in float what measures slower.")
 @shared.json_option
 @shared.html_option
+@click.option("--verbose", is_flag=True, help="Also print the float layers, the refinement and each output's error.")
 def quantize(model: Path, place: str | None, json_path: Path | None, html_path: Path | None, **options: Any) -> None:
     """Write a quantized model and its scale table. It is INT8 unless --format says otherwise.
 
@@ -34,7 +35,7 @@ def quantize(model: Path, place: str | None, json_path: Path | None, html_path: 
     gives exit status 1, and the files are still written.
     """
     from onnxq.api.arguments import paths_among
-    from onnxq.report.terminal import summary_text
+    from onnxq.report.terminal import brief_text, summary_text
 
     def output_for(layer_format: str) -> Path:
         default = beside(model, f".{layer_format}.onnx")
@@ -47,7 +48,9 @@ def quantize(model: Path, place: str | None, json_path: Path | None, html_path: 
     result = onnxq.quantize(model, **shared.job_arguments(options, "scales", "tune", "min_verdict", *shared.GATES))
     result.files_read += paths_among(options["recipe"])
     output = output_for(result.summary.format)  # a table or a quantized source may have decided it
-    click.echo(summary_text(result.summary, result.save(output, json=json_path, html=html_path)))
+    saved = result.save(output, json=json_path, html=html_path)
+    text_for = summary_text if options["verbose"] else brief_text
+    click.echo(text_for(result.summary, saved))
     if not result.passed:
         sys.exit(1)
 

@@ -35,38 +35,99 @@ _LONGEST_LAYER = 80
 _MOST_FINDINGS = 10  # of one rule
 
 
+def brief_text(summary: Summary, saved: SavedFiles) -> str:
+    """What `quantize` prints: the score, the verdict, what is quantized, every warning, and the files."""
+    result = summary.comparison
+    lines = []
+    if result is not None:
+        if result.task is None:
+            lines.append(_sqnr_line(result, summary.judged_on))
+        lines += [*_verdict_lines(result, summary.judged_on), ""]
+    lines += _share_lines(summary)
+    lines += speed_lines(summary)
+    lines += _calibration_lines(summary)
+    if result is not None:
+        lines += map(printable, result.notes)
+        if result.output_mask:
+            lines.append(printable(padding_note(result)))
+    lines += summary.hardware
+    lines += _cautions(summary)
+    lines += map(_finding_line, summary.findings[:_MOST_NAMES])
+    lines.append("--verbose adds the float layers, the refinement and each output's error.")
+    lines += ["", *_file_lines(saved)]
+    if result is not None:
+        lines += _failure_lines(result)
+    return "\n".join(lines)
+
+
 @text_of.register(Summary)
 def summary_text(summary: Summary, saved: SavedFiles | None = None) -> str:
-    """What `quantize` prints."""
-    result, kept = summary.comparison, "FP32" if summary.format == "fp16" else "Float"
-    lines = [] if result is None else [*_verdict_lines(result, summary.judged_on), ""]
-    for name in _formats_of(summary):
-        share = "" if summary.int8_share is None else f", {summary.shares.get(name, 0):.1f}% of multiply-adds"
-        lines.append(f"{name.upper()}: {_layer_counts(summary.layers, name)}{share}")
+    """What `quantize --verbose` prints."""
+    result = summary.comparison
+    lines = []
+    if result is not None:
+        lines += [*_verdict_lines(result, summary.judged_on), ""]
+    lines += _share_lines(summary)
     lines += speed_lines(summary)
-    for why, names in float_layers(summary.layers).items():
-        lines.append(printable(f"{kept}: {why}: {_some(names, _MOST_RESCUED if why == RESCUED else _MOST_NAMES)}"))
-    if summary.calibration_samples:
-        lines.append(f"Calibrated on {summary.calibration_samples} samples{left_over_note(summary.left_over_samples)}")
-    lines += [] if result is None else _input_lines(result)
+    lines += _float_lines(summary)
+    lines += _calibration_lines(summary)
+    if result is not None:
+        lines += _input_lines(result)
     lines += summary_notes(summary)
     lines += map(_finding_line, summary.findings[:_MOST_NAMES])
     if result is not None:
-        lines += [
-            "",
-            f"Error against FP32, on {result.samples} {JUDGED_ON[summary.judged_on or '']}:",
-            *_error_lines(result),
-        ]
+        lines += ["", f"Error against FP32, on {result.samples} {JUDGED_ON[summary.judged_on or '']}:"]
+        lines += _error_lines(result)
     if saved is not None:
-        size, source_size = size_text(saved.size), size_text(saved.source_size)
-        written = [f"Wrote {saved.model}: {size}, from {source_size}", *(f"Wrote {path}" for path in saved.others)]
-        lines += ["", *map(printable, written), *_warning_lines(saved.warnings), *map(printable, saved.usage)]
-    return "\n".join(lines if result is None else lines + _failure_lines(result))
+        lines += ["", *_file_lines(saved)]
+    if result is not None:
+        lines += _failure_lines(result)
+    return "\n".join(lines)
 
 
 def summary_notes(summary: Summary) -> list[str]:
     """What refinement kept, and whatever else the user should know of."""
-    lines, counts = list(summary.hardware), summary.rewrites
+    return [*summary.hardware, *_details(summary), *_cautions(summary)]
+
+
+def _sqnr_line(result: Comparison, judged_on: str | None) -> str:
+    measured = f"{decibels(result.sqnr_db)} dB on {result.samples} {JUDGED_ON[judged_on or '']}"
+    return f"SQNR: {measured}; very likely at least {decibels(result.sqnr_low_db)}"
+
+
+def _share_lines(summary: Summary) -> list[str]:
+    lines = []
+    for name in _formats_of(summary):
+        share = "" if summary.int8_share is None else f", {summary.shares.get(name, 0):.1f}% of multiply-adds"
+        lines.append(f"{name.upper()}: {_layer_counts(summary.layers, name)}{share}")
+    return lines
+
+
+def _float_lines(summary: Summary) -> list[str]:
+    kept = "FP32" if summary.format == "fp16" else "Float"
+    lines = []
+    for why, names in float_layers(summary.layers).items():
+        most = _MOST_RESCUED if why == RESCUED else _MOST_NAMES
+        lines.append(printable(f"{kept}: {why}: {_some(names, most)}"))
+    return lines
+
+
+def _calibration_lines(summary: Summary) -> list[str]:
+    if not summary.calibration_samples:
+        return []
+    return [f"Calibrated on {summary.calibration_samples} samples{left_over_note(summary.left_over_samples)}"]
+
+
+def _file_lines(saved: SavedFiles) -> list[str]:
+    written = [f"Wrote {saved.model}: {size_text(saved.size)}, from {size_text(saved.source_size)}"]
+    written += [f"Wrote {path}" for path in saved.others]
+    return [*map(printable, written), *_warning_lines(saved.warnings), *map(printable, saved.usage)]
+
+
+def _details(summary: Summary) -> list[str]:
+    """What was done to the model. None of it needs the user to act."""
+    lines = []
+    counts = summary.rewrites
     if summary.trials:
         first, *others = summary.trials
         steps = ", ".join(f"{x.technique} {decibels(x.sqnr_db)}{'' if x.kept else ' (dropped)'}" for x in others)
@@ -84,11 +145,17 @@ def summary_notes(summary: Summary) -> list[str]:
         lines.append(f"Rotations: {counts['rotations']}, which add {more}about {counts['rotation_kernels']} kernels")
     if summary.too_coarse_for_fp16:
         lines.append(printable(f"FP32, as FP16's rounding measured too costly: {_some(summary.too_coarse_for_fp16)}"))
+    if summary.int8_embeddings:
+        lines.append(printable(f"Embedding tables stored as INT8: {_some(summary.int8_embeddings)}"))
+    return lines
+
+
+def _cautions(summary: Summary) -> list[str]:
+    """What the user may have to act on, and so is always shown."""
+    lines = []
     if summary.uncounted:
         ops = ", ".join(f"{count} {op}" for op, count in summary.uncounted.items())
         lines.append(printable(f"Not counted in the share of multiply-adds: {ops}"))
-    if summary.int8_embeddings:
-        lines.append(printable(f"Embedding tables stored as INT8: {_some(summary.int8_embeddings)}"))
     if rescued := sum(layer.float_reason == RESCUED for layer in summary.layers):
         lines.append(
             f"The result was poor, so the {rescued} layer(s) that do the most harm stay in float: "
