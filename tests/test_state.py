@@ -84,7 +84,7 @@ def test_padded_ids_give_the_same_steps_as_texts(texts):
 
 def test_a_decoder_takes_one_command_and_its_line_serves_prompts_and_steps(texts):
     onnx.save(decoder(), "m.onnx")
-    text = cli("quantize m.onnx --data t.txt --tokenizer tokenizer.json")
+    text = cli("quantize m.onnx --data t.txt --tokenizer tokenizer.json --verbose")
     assert all(words in text for words in ("Score (language)", "Calibrated on 26 samples", "on 6 samples set aside"))
     assert "State: past.0.key from present.0.key" in text
     assert "--minShapes=input_ids:1x1,position_ids:1x1,attention_mask:1x1,past.0.key:1x0x32 " in text

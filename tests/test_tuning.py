@@ -54,7 +54,7 @@ def test_the_summary_and_the_report_warn_of_a_slower_model_and_the_file_is_the_s
 
 def test_tuning_leaves_the_slow_layers_in_float_and_its_recipe_rebuilds_the_file(slow_in_int8):
     slow_in_int8.update(["fc0", "fc1", "fc5"])
-    assert "measured slower when quantized (--tune): fc0, fc1, fc5" in cli(COMMAND, "--tune")
+    assert "measured slower when quantized (--tune): fc0, fc1, fc5" in cli(COMMAND, "--tune", "--verbose")
     assert summary()["speed"]["speedup"] == 16 / 11
     slow_in_int8.clear()
     cli("quantize m.onnx --data d.npy --recipe m.int8.recipe.toml -o again.onnx")

@@ -172,7 +172,7 @@ def test_a_metric_from_a_script(folder):
 
 def test_results_print_and_write_their_reports(folder):
     result, recipe = onnxq.quantize("m.onnx", "d.npy"), onnxq.Recipe(**PLAIN)
-    assert cli("quantize m.onnx --data d.npy").startswith(str(result))
+    assert cli("quantize m.onnx --data d.npy --verbose").startswith(str(result))
     assert f"{onnxq.plan('m.onnx')}\n" == cli("plan m.onnx")
     assert str(onnxq.check("m.int8.onnx")).startswith("Passed for tensorrt")
     others = onnxq.compare("m.onnx", result.model, "d.npy"), onnxq.sensitivity("m.onnx", "d.npy", recipe)
