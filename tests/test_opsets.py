@@ -118,9 +118,21 @@ def test_an_op_means_the_same_in_the_opset_that_is_written(kind, written):
     want = run(source, X)[0]
     np.testing.assert_allclose(run(converted, X)[0], want, atol=1e-4)
     is_still_old = (kind, written) in (("norm by group", "19"), ("regions", "17"))
-    if not is_still_old:
-        onnx.checker.check_model(converted, full_check=True)
-        np.testing.assert_allclose(by_the_spec(converted), want, atol=1e-4)
+    if is_still_old:
+        return
+    # An older onnx infers no shape for some of these sources, and its checker wants one.
+    if not source.graph.output[0].type.tensor_type.HasField("shape"):
+        converted.graph.output[0].CopyFrom(
+            onnx.helper.make_tensor_value_info(converted.graph.output[0].name, 1, want.shape)
+        )
+    onnx.checker.check_model(converted, full_check=True)
+    try:
+        got = by_the_spec(converted)
+    except RuntimeError as error:
+        if "grid" in kind and written != "21" and "only supports nearest, linear, and cubic" in str(error):
+            pytest.skip("this onnx's evaluator knows GridSample's modes only by their names in opset 20")
+        raise
+    np.testing.assert_allclose(got, want, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", NEWEST)
