@@ -100,6 +100,12 @@ def test_feeds_are_those_of_the_library(pads, cuts_one, cuts_longest, as_pairs, 
     assert_as_the_library(fed, [given[start : start + size] for start in range(0, 12, size)])
 
 
+def test_a_pad_id_in_the_middle_of_the_position_table_does_not_offset_it():
+    change_tokenizer(padding=padding({"Fixed": 24}, pad_id=15), truncation=None)
+    for feed in feeds(encoder(rows=32), texts()):
+        assert feed["position_ids"].tolist() == [[*range(24)]]
+
+
 def test_a_fixed_shape_is_padded_on_the_tokenizers_side():
     change_tokenizer(padding=padding(direction="Left", multiple=7, pad_id=5), truncation=None)
     fed = feeds(encoder(shape=(1, 10)), texts())

@@ -63,12 +63,13 @@ class TokenInputs:
     def with_padding(self, pad_id: int | None) -> "TokenInputs":
         """With positions that start after the pad token's id, where their table has the layout of RoBERTa's.
 
-        That shows in a row of zeros for padding, or in a power of two of rows after that row.
+        That shows in a row of zeros for padding, or in a power of two of rows after that row but not in all.
         """
         table = self._position_table()
         if table is None or not pad_id or pad_id >= len(table) // 2:
             return self
-        is_offset = not table[pad_id].any() or (len(table) - pad_id - 1).bit_count() == 1
+        has_extra_rows = len(table).bit_count() != 1 and (len(table) - pad_id - 1).bit_count() == 1
+        is_offset = not table[pad_id].any() or has_extra_rows
         return replace(self, first_position=pad_id + 1) if is_offset else self
 
     def feed(
