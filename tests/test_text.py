@@ -261,7 +261,8 @@ def test_memory_is_flat_in_the_lines():
         assert sum(batch.count for batch in samples) == count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.2 * peaks[1]
+    # The peaks vary by up to 70 kB as Python warms up. Holding the lines would take over 50 bytes each.
+    assert peaks[2] - peaks[1] < 40 * (3000 - 300)
 
 
 def test_workers_read_text_too():
