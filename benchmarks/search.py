@@ -10,12 +10,12 @@ from benchmarks.stages import first_stages
 from onnxq.evaluation.gates import Gates
 from onnxq.graph.ir import Model
 from onnxq.graph.to_proto import to_proto
+from onnxq.passes.candidate import Candidate
 from onnxq.pipeline.calibration import calibrate_model
 from onnxq.pipeline.finishing import finish
 from onnxq.pipeline.remainder import measure_remainder
 from onnxq.results.summary import int8_share
 from onnxq.search.budget import meet_budget
-from onnxq.search.candidate import Candidate
 from onnxq.search.sensitivity import rank_layers
 
 _RAISE_DB = 5

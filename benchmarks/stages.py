@@ -4,9 +4,9 @@ from pathlib import Path
 
 from onnxq.evaluation.criteria import Criteria
 from onnxq.graph.load import load
+from onnxq.options.recipe import Recipe, with_defaults
 from onnxq.pipeline.data_split import DataSplit, split_data
 from onnxq.pipeline.preparation import PreparedModel, prepare_verified
-from onnxq.recipe import Recipe, with_defaults
 from onnxq.runtime.executor import Executor
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxq.data.options import Data
 from onnxq.errors import BudgetNotMet, Error
-from onnxq.recipe import Recipe
+from onnxq.options.recipe import Recipe
 from onnxq.telemetry import turn_off_telemetry
 
 if TYPE_CHECKING:

@@ -11,14 +11,14 @@ from onnxq.evaluation.criteria import Criteria, Metric
 from onnxq.evaluation.task_names import TASK_NAMES
 from onnxq.evaluation.user_metric import load_metric, script_of, wanted_extras
 from onnxq.files import PathLike, read_text
-from onnxq.formats.exports import is_flatbuffer, parse_cache, read_flatbuffer
-from onnxq.formats.table import LARGEST_BYTES, Table, parse_table, table_of
 from onnxq.graph.ir import Model
 from onnxq.graph.load import ModelSource, load
+from onnxq.options.validation import require_choice
 from onnxq.passes.prepare.trt_fp8 import with_standard_fp8
-from onnxq.recipe.validation import require_choice
 from onnxq.runtime.session import Runtime
 from onnxq.runtime.support import find_types
+from onnxq.storage.exports import is_flatbuffer, parse_cache, read_flatbuffer
+from onnxq.storage.table import LARGEST_BYTES, Table, parse_table, table_of
 
 OpLibraries = PathLike | Sequence[PathLike] | None
 

@@ -8,17 +8,17 @@ import onnxq.report.speed  # noqa: F401  (it makes the result print)
 from onnxq.api.arguments import OpLibraries, open_model
 from onnxq.errors import Error
 from onnxq.evaluation.compare import require_same_inputs
-from onnxq.evaluation.speed import Stopwatch
-from onnxq.formats.metadata import read_metadata
 from onnxq.graph.load import ModelSource
+from onnxq.options.validation import is_number, require_choice
+from onnxq.passes.boundary import Cut
 from onnxq.passes.prepare import runnable
-from onnxq.pipeline.boundary import Cut
 from onnxq.pipeline.data_split import timing_batches
-from onnxq.pipeline.engines import time_engines
-from onnxq.recipe.validation import is_number, require_choice
 from onnxq.results.speed import Speed
 from onnxq.runtime.opening import open_samples
 from onnxq.runtime.session import Runtime
+from onnxq.speed.engines import time_engines
+from onnxq.speed.stopwatch import Stopwatch
+from onnxq.storage.metadata import read_metadata
 from onnxq.targets import RUNTIMES
 
 _SECONDS = 5.0

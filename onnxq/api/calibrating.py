@@ -6,12 +6,12 @@ from typing import Any
 from onnxq.api.arguments import OpLibraries, open_model
 from onnxq.errors import Error
 from onnxq.files import PathLike
-from onnxq.formats.statistics import SavedStatistics, merge_stats
 from onnxq.graph.load import ModelSource
-from onnxq.pipeline.boundary import Cut
+from onnxq.passes.boundary import Cut
 from onnxq.pipeline.shards import gather_stats
 from onnxq.runtime.cluster import open_executor
 from onnxq.runtime.session import Runtime
+from onnxq.storage.statistics import SavedStatistics, merge_stats
 
 
 def calibrate(

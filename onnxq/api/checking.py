@@ -7,11 +7,11 @@ from onnxq.api.arguments import open_model
 from onnxq.checks import findings_of
 from onnxq.checks.build import Shapes, require_fitting, try_build
 from onnxq.errors import Error
-from onnxq.formats.metadata import read_metadata
 from onnxq.graph.load import ModelSource
 from onnxq.graph.quantizers import count_layers, quantizer_formats
-from onnxq.recipe.validation import require_choice
+from onnxq.options.validation import require_choice
 from onnxq.results.findings import CheckResult
+from onnxq.storage.metadata import read_metadata
 from onnxq.targets import DEFAULT_GPU, GPUS, target_named
 
 

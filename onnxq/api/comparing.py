@@ -15,14 +15,14 @@ from onnxq.evaluation.verdict import with_least_verdict, with_verdict
 from onnxq.files import PathLike
 from onnxq.graph.functions import inline_local_functions
 from onnxq.graph.load import ModelSource
+from onnxq.options.recipe import Recipe
+from onnxq.options.validation import require_choice
+from onnxq.passes.boundary import Cut
 from onnxq.passes.existing import existing_rows
 from onnxq.passes.overflow import has_half, overflowing_tensors
 from onnxq.passes.prepare import for_inspection, runnable
-from onnxq.pipeline.boundary import Cut
 from onnxq.pipeline.judging import with_inputs
 from onnxq.pipeline.settings import judging
-from onnxq.recipe import Recipe
-from onnxq.recipe.validation import require_choice
 from onnxq.report.html import comparison_page
 from onnxq.results.comparison import VERDICTS, Comparison
 from onnxq.results.details import ReportDetails

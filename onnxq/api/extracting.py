@@ -9,9 +9,6 @@ import onnx
 from onnxq.api.arguments import open_model, read_scales
 from onnxq.errors import Error
 from onnxq.files import PathLike, bytes_writer, file_path, require_writable, write_together
-from onnxq.formats.exports import export_table, is_flatbuffer
-from onnxq.formats.metadata import read_metadata
-from onnxq.formats.table import Table
 from onnxq.graph.ir import Model
 from onnxq.graph.load import ModelSource
 from onnxq.graph.save import model_writers
@@ -19,6 +16,9 @@ from onnxq.graph.to_proto import to_proto
 from onnxq.passes.existing import existing_rows
 from onnxq.passes.prepare import for_inspection
 from onnxq.passes.strip import strip_quantizers
+from onnxq.storage.exports import export_table, is_flatbuffer
+from onnxq.storage.metadata import read_metadata
+from onnxq.storage.table import Table
 
 _TEXT_STARTS = (b"{", b"TRT-")
 

@@ -12,15 +12,14 @@ from onnxq.evaluation.criteria import Metric
 from onnxq.evaluation.gates import Gates
 from onnxq.evaluation.verdict import with_least_verdict
 from onnxq.files import PathLike
-from onnxq.formats.statistics import SavedStatistics, read_stats
 from onnxq.graph.load import ModelSource
-from onnxq.pipeline.boundary import Cut
+from onnxq.options.recipe import Recipe, checked_recipe
+from onnxq.options.validation import require_choice
+from onnxq.passes.boundary import Cut
 from onnxq.pipeline.data_split import split_data
 from onnxq.pipeline.jobs import completed, describe_plan, quantize_model, rank_model
 from onnxq.pipeline.preparation import prepare_verified
 from onnxq.pipeline.settings import judging, settle_for_plan, settle_for_ranking, settle_recipe, under_budget
-from onnxq.recipe import Recipe, checked_recipe
-from onnxq.recipe.validation import require_choice
 from onnxq.report.html import sensitivity_page
 from onnxq.results.comparison import VERDICTS
 from onnxq.results.summary import PlanResult
@@ -28,6 +27,7 @@ from onnxq.runtime.cluster import open_executor
 from onnxq.runtime.session import Runtime
 from onnxq.runtime.support import unsupported_ops
 from onnxq.search.sensitivity import require_ranking
+from onnxq.storage.statistics import SavedStatistics, read_stats
 from onnxq.targets import target_named
 
 

@@ -21,19 +21,19 @@ from onnxq.files import (
     text_writer,
     write_together,
 )
-from onnxq.formats.table import table_bytes
 from onnxq.graph.save import model_writers
 from onnxq.graph.to_proto import to_proto
+from onnxq.options.recipe import Recipe, recipe_json
+from onnxq.options.toml import recipe_text
+from onnxq.options.written import is_as_written
 from onnxq.pipeline.jobs import Outcome
-from onnxq.recipe import Recipe, recipe_json
-from onnxq.recipe.toml import recipe_text
-from onnxq.recipe.written import is_as_written
 from onnxq.report.html import quantization_page
 from onnxq.report.terminal import summary_text
 from onnxq.results.comparison import Comparison
 from onnxq.results.printed import Printed
 from onnxq.results.sensitivity import Sensitivity
 from onnxq.results.summary import SavedFiles, Summary
+from onnxq.storage.table import table_bytes
 from onnxq.targets import target_named
 
 

@@ -8,8 +8,6 @@ from pathlib import Path
 from onnxq.checks.kernel_plan import read_plan
 from onnxq.errors import Error, nearest, quoted
 from onnxq.files import write_together
-from onnxq.formats.build_profile import BuildProfile, build_profile
-from onnxq.formats.metadata import recorded_profile
 from onnxq.graph.cut import before
 from onnxq.graph.ir import Model
 from onnxq.graph.quantizers import quantizer_formats
@@ -19,6 +17,8 @@ from onnxq.graph.shapes import shape_text, shapes_conflict
 from onnxq.passes.prepare import for_inspection
 from onnxq.results.findings import Finding, KernelPlan, error, warning
 from onnxq.runtime.tensorrt import Build, build, require_builder
+from onnxq.storage.build_profile import BuildProfile, build_profile
+from onnxq.storage.metadata import recorded_profile
 from onnxq.targets.tensorrt import TARGET as TENSORRT
 from onnxq.targets.tensorrt_ops import is_beyond_rtx
 

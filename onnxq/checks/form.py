@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onnxq.formats.metadata import read_metadata
 from onnxq.graph.ir import FLOAT16, FLOAT32, Constant, Model, Node
 from onnxq.graph.layers import INTEGER_OPS, LAYER_OPS, QUANTIZER_OPS, Layer
 from onnxq.graph.quantizers import dequantizer_of, quantizer_format, quantizer_input, quantizer_of, unquantized
 from onnxq.numerics.arrays import Array
 from onnxq.results.findings import Finding, error, warning
+from onnxq.storage.metadata import read_metadata
 from onnxq.targets.base import Target
 
 _FIRST_HALF_OPSET = 19

@@ -13,9 +13,10 @@ from onnxq.data.options import PREPROCESSING, Data
 from onnxq.errors import Error
 from onnxq.evaluation.task_names import TASK_NAMES
 from onnxq.files import file_path, require_writable
-from onnxq.layer_formats import FORMATS
-from onnxq.recipe import KL_VARIANTS, METHODS, REFINEMENTS, WEIGHT_SCALES, Recipe
+from onnxq.options.override import METHODS
+from onnxq.options.recipe import KL_VARIANTS, REFINEMENTS, WEIGHT_SCALES, Recipe
 from onnxq.targets import TARGETS
+from onnxq.targets.formats import FORMATS
 
 Options = dict[str, Any]
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]

@@ -16,7 +16,6 @@ from onnxq.evaluation.contender import Contender, Observed, needs_free_run
 from onnxq.evaluation.criteria import Criteria, at_real_tokens
 from onnxq.evaluation.reference import Reference, ReferenceRun, sample_rows
 from onnxq.evaluation.stress import StressSource
-from onnxq.formats.metadata import ChannelTransform, changed_tensors, read_metadata
 from onnxq.graph.ir import FLOAT32, Model, Node, Tensor
 from onnxq.graph.layers import INTEGER_LAYERS, LAYER_OPS, QUANTIZER_OPS
 from onnxq.graph.per_token import biased_result
@@ -30,6 +29,7 @@ from onnxq.passes.probe import Probe
 from onnxq.progress import bar
 from onnxq.results.comparison import Comparison, LayerError
 from onnxq.runtime.session import Runtime, Session
+from onnxq.storage.metadata import ChannelTransform, changed_tensors, read_metadata
 
 _ANY_LAYER = (*LAYER_OPS, *INTEGER_LAYERS)
 _MOST_STEPS = 4

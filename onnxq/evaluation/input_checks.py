@@ -7,7 +7,7 @@ from onnxq.data.samples import Samples
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import LAYER_OPS
 from onnxq.passes.probe import Probe
-from onnxq.runtime.session import Runtime, Session
+from onnxq.runtime.session import Runtime
 
 _LEAST_PIXEL_PEAK, _LARGEST_PIXEL = 32, 255
 _MOST_FIRST_LAYER_RMS = 25.0  # trained networks keep it near 1, and pixels 255 times too large put it near 100
@@ -61,6 +61,6 @@ def _first_layer_rms(model: Model, input_name: str, example: Batch, runtime: Run
                 while (reader := tensor.only_reader) and reader.kind in _AFFINE:
                     tensor = reader.outputs[0]
                 probe.model.graph.outputs[:] = [tensor]
-                values = Session(probe.model, runtime, optimized=False).run(example.feed)[tensor.name]
+                values = runtime.open(probe.model, optimized=False).run(example.feed)[tensor.name]
                 return float(np.sqrt(np.square(values, dtype=np.float64).mean()))
     return 0.0

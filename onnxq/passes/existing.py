@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxq.formats.table import TYPE_BITS, TableRow, numbers
 from onnxq.graph.ir import Constant, Model, Node
 from onnxq.graph.quantizers import levels_type, quantizer_of, unquantized
 from onnxq.numerics.scale import Scale
+from onnxq.storage.table import TYPE_BITS, TableRow, numbers
 
 
 def existing_rows(model: Model) -> list[TableRow]:

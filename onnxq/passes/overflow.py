@@ -22,7 +22,8 @@ from onnxq.graph.taps import can_tap, tap
 from onnxq.numerics.arrays import Array, largest_magnitude
 from onnxq.passes.prepare.widen import widen_half_precision
 from onnxq.progress import bar
-from onnxq.runtime.session import Runtime, Session
+from onnxq.runtime.runner import Runner
+from onnxq.runtime.session import Runtime
 
 _ROUNDS_TO_INFINITY = 65520.0  # half a step past FP16's largest number
 _LEAST_MASK = 6e4
@@ -150,7 +151,7 @@ def _could_overflow(tensor: Tensor) -> bool:
 
 def _probe(
     model: Model, names: list[str], runtime: Runtime, widened: bool
-) -> tuple[Session, dict[str, list[str]], dict[str, _Range]]:
+) -> tuple[Runner, dict[str, list[str]], dict[str, _Range]]:
     """A session, its two outputs that hold each tensor's minimum and maximum, and an empty range for each tensor."""
     probe = model.copy()
     if widened:
@@ -173,7 +174,7 @@ def _probe(
     for graph in probe.graphs():
         graph.nodes.sort(key=own.__contains__)
     probe.tidy()
-    return Session(probe, runtime, in_order=True), ends, ranges
+    return runtime.open(probe, in_order=True), ends, ranges
 
 
 def _masks(model: Model, ranges: Mapping[str, _Range]) -> set[Tensor]:

@@ -8,7 +8,7 @@ from onnxq.graph.ir import Graph, Model, Tensor
 from onnxq.graph.taps import tap
 from onnxq.progress import bar
 from onnxq.runtime.parallel import Result, run_each
-from onnxq.runtime.session import Runtime, Session
+from onnxq.runtime.session import Runtime
 
 
 class Probe:
@@ -43,7 +43,7 @@ class Probe:
         self, batches: Iterable[Batch], runtime: Runtime, title: str, optimized: bool = True
     ) -> Iterator[tuple[Batch, dict[Any, Any]]]:
         """Each batch with its watched tensors, which last until the next is drawn."""
-        session = Session(self.model, runtime, optimized)
+        session = runtime.open(self.model, optimized)
         with bar(title, "samples") as progress:
             for batch in batches:
                 values = session.run(batch.feed, batch.label)

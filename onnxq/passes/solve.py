@@ -17,8 +17,8 @@ from onnxq.numerics.number_format import NumberFormat
 from onnxq.numerics.ranges import threshold
 from onnxq.numerics.scale import Granularity, OperandSpec, Scale, covering_scale
 from onnxq.numerics.weight_ranges import choose_weight_scale
+from onnxq.options.settings import Settings
 from onnxq.passes.plan import Plan, ScaleGroup
-from onnxq.recipe import Recipe
 from onnxq.targets import target_named
 
 _UNREFINED_AUTO = "mse"
@@ -82,7 +82,7 @@ def solve(
     model: Model,
     plan: Plan,
     histograms: Mapping[str, Histogram],
-    recipe: Recipe,
+    settings: Settings,
     frozen: FrozenScales,
     search: Search = None,
     weights: Mapping[str, QuantizedWeight] | None = None,
@@ -93,23 +93,23 @@ def solve(
     for group in plan.groups:
         given = {name: frozen.activations[name] for name in group.tensors if name in frozen.activations}
         widest = max(given, key=lambda name: float(given[name].step), default="")
-        scale = given[widest] if given else storable(group_scale(group, histograms, recipe, search, auto), recipe)
+        scale = given[widest] if given else storable(group_scale(group, histograms, settings, search, auto), settings)
         activations |= dict.fromkeys(group.tensors, scale) | ({} if widest in frozen.widenable else given)
-    weights = weights or nearest_weights(model, plan, activations, recipe, frozen) | _embeddings(model, plan, frozen)
+    weights = weights or nearest_weights(model, plan, activations, settings, frozen) | _embeddings(model, plan, frozen)
     return Solution(activations, weights, ties=_ties(model, plan, weights))
 
 
 def group_scale(
     group: ScaleGroup,
     histograms: Mapping[str, Histogram],
-    recipe: Recipe,
+    settings: Settings,
     search: Search = None,
     auto: str = _UNREFINED_AUTO,
 ) -> Scale:
     """One scale that covers what the method keeps of each tensor."""
     method, number_format = group.method, group.spec.format
     if not group.needs_statistics:
-        limit = group.amax or recipe.global_scale
+        limit = group.amax or settings.global_scale
         return covering_scale(-limit, limit, group.spec, "global" if group.amax is None else "amax")
     members = [histograms[name] for name in group.tensors]
     if method == "auto" and search is not None:
@@ -118,14 +118,16 @@ def group_scale(
         ends = [(max(x.low * stretch, -limit), min(x.high * stretch, limit)) for x in members]
     else:
         method = auto if method == "auto" else method
-        limits = [threshold(x, method, number_format, recipe.percentile, recipe.kl_variant == "tvm") for x in members]
+        limits = [
+            threshold(x, method, number_format, settings.percentile, settings.kl_variant == "tvm") for x in members
+        ]
         ends = [(max(x.low, -limit), min(x.high, limit)) for x, limit in zip(members, limits, strict=True)]
     low, high = min(low for low, _ in ends), max(high for _, high in ends)
     return covering_scale(max(low, group.bounds.low), min(high, group.bounds.high), group.spec, method)
 
 
 def nearest_weights(
-    model: Model, plan: Plan, activations: Mapping[str, Scale], recipe: Recipe, frozen: FrozenScales
+    model: Model, plan: Plan, activations: Mapping[str, Scale], settings: Settings, frozen: FrozenScales
 ) -> dict[str, QuantizedWeight]:
     """Each layer's weight rounded to its nearest levels. Layers that quantize one weight alike share them."""
     weights: dict[str, QuantizedWeight] = {}
@@ -133,7 +135,7 @@ def nearest_weights(
     for layer in plan.quantized_layers(model):
         if layer.has_float_weight:
             name, data = layer.node.name, activations.get(layer.data.name)
-            scale = frozen.weights.get(name) or _weight_scale(layer, data, plan.weights[name], recipe)
+            scale = frozen.weights.get(name) or _weight_scale(layer, data, plan.weights[name], settings)
             key = (
                 layer.weight_tensor.name,
                 scale.granularity,
@@ -188,18 +190,18 @@ def integer_bias(layer: Layer) -> Array | None:
     return np.broadcast_to(bias.reshape(-1), channels) if fits else None
 
 
-def _weight_scale(layer: Layer, data: Scale | None, spec: OperandSpec, recipe: Recipe) -> Scale:
-    scale = choose_weight_scale(layer.weight, spec, recipe.weight_scale)
-    has_integer_bias = target_named(recipe.target).quantizes_bias and spec.granularity.block is None
+def _weight_scale(layer: Layer, data: Scale | None, spec: OperandSpec, settings: Settings) -> Scale:
+    scale = choose_weight_scale(layer.weight, spec, settings.weight_scale)
+    has_integer_bias = target_named(settings.target).quantizes_bias and spec.granularity.block is None
     if has_integer_bias and data and (bias := integer_bias(layer)) is not None:
         # The bias's scale is the product of the other two. A tiny filter with a large bias would overflow int32.
         least = np.abs(bias) / (float(data.step) * INT32_BIAS.high / 2)
         step = np.maximum(scale.step, least.max() if scale.axis is None else least)
         scale = replace(scale, step=np.asarray(step, np.float32))
-    return storable(scale, recipe)
+    return storable(scale, settings)
 
 
-def storable(scale: Scale, recipe: Recipe) -> Scale:
+def storable(scale: Scale, settings: Settings) -> Scale:
     """The scale as the remainder's type can hold it."""
     spare_factor = _SPARE_RANGE if scale.format.relative_noise else 1
-    return replace(scale, step=fit_half(scale.step, spare_factor)) if recipe.remainder == "fp16" else scale
+    return replace(scale, step=fit_half(scale.step, spare_factor)) if settings.remainder == "fp16" else scale

@@ -3,7 +3,6 @@
 import numpy as np
 
 from onnxq.errors import Error
-from onnxq.formats.metadata import recorded_corrections, remove_metadata
 from onnxq.graph.functions import inline_local_functions
 from onnxq.graph.ir import Constant, Model, Node, Tensor, redirect
 from onnxq.graph.layers import INTEGER_LAYERS, LAYER_OPS, QUANTIZER_OPS, as_layer, layers_of
@@ -15,6 +14,7 @@ from onnxq.graph.shapes import infer_shapes
 from onnxq.passes.barriers import remove_barriers
 from onnxq.passes.prepare.constants import fold_constants, remove_no_ops
 from onnxq.passes.prepare.widen import widen_half_precision
+from onnxq.storage.metadata import recorded_corrections, remove_metadata
 
 _BEFORE_RELU = (*LAYER_OPS, "Add", "Sub", "Mul", "BatchNormalization", "InstanceNormalization")
 _RELU6 = 6

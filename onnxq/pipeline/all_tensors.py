@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from onnxq.errors import Error
-from onnxq.formats.statistics import SavedStatistics
-from onnxq.formats.table import Table, TableRow
 from onnxq.graph.functions import inline_local_functions
 from onnxq.graph.ir import Model
 from onnxq.graph.shapes import infer_shapes
@@ -19,6 +17,8 @@ from onnxq.passes.solve import group_scale
 from onnxq.pipeline.calibration import Saved
 from onnxq.pipeline.preparation import PreparedModel
 from onnxq.runtime.executor import CalibrationData
+from onnxq.storage.statistics import SavedStatistics
+from onnxq.storage.table import Table, TableRow
 from onnxq.targets import target_named
 
 

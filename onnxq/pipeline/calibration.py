@@ -4,11 +4,10 @@ from dataclasses import replace
 from functools import partial
 
 from onnxq.errors import Error, quoted
-from onnxq.formats.metadata import read_metadata
-from onnxq.formats.statistics import SavedStatistics
-from onnxq.formats.table import Table
 from onnxq.graph.ir import Model
 from onnxq.numerics.histogram import Statistics
+from onnxq.options.recipe import Recipe
+from onnxq.passes.candidate import Candidate, PlannedModel
 from onnxq.passes.collect import collect, watched_by
 from onnxq.passes.existing import existing_scales
 from onnxq.passes.plan import make_plan, require_effect, require_quantized
@@ -17,10 +16,11 @@ from onnxq.passes.solve import FrozenScales
 from onnxq.pipeline.data_split import DataSplit
 from onnxq.pipeline.preparation import PreparedModel
 from onnxq.pipeline.saved_scales import plan_from_table
-from onnxq.recipe import Recipe
+from onnxq.refine.refinement import refine
 from onnxq.results.summary import Trial
-from onnxq.search.candidate import Candidate, PlannedModel
-from onnxq.search.refinement import refine
+from onnxq.storage.metadata import read_metadata
+from onnxq.storage.statistics import SavedStatistics
+from onnxq.storage.table import Table
 
 Saved = Table | SavedStatistics | None
 """What an earlier run left to take the scales from."""
@@ -80,7 +80,7 @@ def _within_statistics(planned: PlannedModel, statistics: Statistics) -> Planned
     """
     if not (missing := [name for name in planned.uncalibrated if name not in statistics.histograms]):
         return planned
-    model, recipe, plan = planned.model, planned.recipe, planned.plan
+    model, recipe, plan = planned.model, planned.settings, planned.plan
     fewer = make_plan(model, recipe, plan.float_reasons, dict.fromkeys(missing, "not measured"), within=plan)
     choices, nodes = user_choices(model, recipe), model.nodes_by_name()
     asked = [x for x in missing if any(choices.nodes.get(nodes[site.node]) for site in plan.sites[x])]

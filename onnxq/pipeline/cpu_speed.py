@@ -6,12 +6,12 @@ from itertools import islice
 
 from onnxq.data.samples import FEW
 from onnxq.errors import BudgetNotMet
-from onnxq.evaluation.speed import Stopwatch
 from onnxq.graph.ir import Model
 from onnxq.pipeline.data_split import DataSplit, timing_batches
 from onnxq.results.speed import Speed
 from onnxq.runtime.session import Runtime
 from onnxq.search.tuning import LEAST_SPEEDUP
+from onnxq.speed.stopwatch import Stopwatch
 
 _SECONDS, _SECONDS_AFTER_TUNING = 1.0, 3.0
 

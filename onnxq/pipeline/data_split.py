@@ -13,8 +13,8 @@ from onnxq.evaluation.criteria import Criteria
 from onnxq.evaluation.evaluator import Evaluator
 from onnxq.evaluation.stress import StressSource
 from onnxq.graph.ir import Model
+from onnxq.options.recipe import Recipe
 from onnxq.passes.prepare import runnable
-from onnxq.recipe import Recipe
 from onnxq.runtime.executor import CalibrationData, Executor
 from onnxq.runtime.opening import open_samples
 

@@ -8,6 +8,8 @@ from onnxq.evaluation.compare import compare_models
 from onnxq.evaluation.evaluator import Evaluator
 from onnxq.graph.functions import inline_local_functions
 from onnxq.numerics.ranges import clipped_share
+from onnxq.passes.candidate import Candidate
+from onnxq.passes.layer_groups import layer_groups
 from onnxq.passes.prepare import runnable
 from onnxq.pipeline.data_split import DataSplit
 from onnxq.pipeline.finishing import Finished
@@ -16,8 +18,6 @@ from onnxq.results.details import MOST_RANKED_UNASKED, CurvePoint, Distribution,
 from onnxq.results.sensitivity import Sensitivity
 from onnxq.results.summary import Summary, format_shares
 from onnxq.runtime.executor import Executor
-from onnxq.search.candidate import Candidate
-from onnxq.search.layer_groups import layer_groups
 from onnxq.search.sensitivity import rank_layers
 
 _DEPTH_RUNS = 8

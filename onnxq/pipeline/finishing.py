@@ -5,23 +5,23 @@ from dataclasses import dataclass, replace
 from onnxq.checks import findings_of
 from onnxq.data.profile import DataProfile
 from onnxq.errors import Error
-from onnxq.formats.metadata import profile_entries, read_metadata, write_metadata
-from onnxq.formats.table import Table
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import LAYER_OPS
 from onnxq.graph.load import release_sidecars
 from onnxq.graph.per_token import biased_result
 from onnxq.graph.recurrent import shield_recurrent_ops
 from onnxq.graph.shapes import clear_conflicting_axis_names
+from onnxq.options.recipe import recipe_json
 from onnxq.passes.barriers import add_barriers
+from onnxq.passes.candidate import Candidate
 from onnxq.passes.existing import existing_rows
-from onnxq.passes.refine.rewriting import apply_rewrites
 from onnxq.pipeline.preparation import PreparedModel
 from onnxq.pipeline.remainder import Remainder
-from onnxq.recipe import recipe_json
+from onnxq.refine.rewriting import apply_rewrites
 from onnxq.results.findings import Finding
 from onnxq.runtime.session import highest_ir_version
-from onnxq.search.candidate import Candidate
+from onnxq.storage.metadata import profile_entries, read_metadata, write_metadata
+from onnxq.storage.table import Table
 from onnxq.targets import target_named
 
 
@@ -36,7 +36,7 @@ class Finished:
 
 def finish(prepared: PreparedModel, candidate: Candidate, profile: DataProfile, remainder: Remainder) -> Finished:
     """Emit a candidate, convert its remainder, and check it against the target's rules."""
-    recipe, plan = candidate.recipe, candidate.plan
+    recipe, plan = candidate.settings, candidate.plan
     quantized = {layer.name for layer in plan.layers if layer.is_quantized}
     rewrites = [x for x in candidate.rewrites if x.folded or x.tensor in plan.sites or quantized & {*x.consumers}]
     if len(rewrites) < len(candidate.rewrites):  # a Mul before a float layer would only cost time
@@ -73,16 +73,16 @@ def finish(prepared: PreparedModel, candidate: Candidate, profile: DataProfile, 
 
 
 def _finalize(model: Model, candidate: Candidate, remainder: Remainder) -> None:
-    if candidate.recipe.remainder == "fp16":
+    if candidate.settings.remainder == "fp16":
         from onnxq.passes.half import convert_to_half  # scipy.sparse takes long to import
 
         # Elsewhere, to exclude a node is to leave it to the remainder.
-        kept_wide = candidate.plan.excluded if candidate.recipe.format == "fp16" else ()
+        kept_wide = candidate.plan.excluded if candidate.settings.format == "fp16" else ()
         convert_to_half(model, remainder.magnitudes, {*kept_wide, *remainder.too_coarse})
     add_barriers(model)
-    if target_named(candidate.recipe.target).is_tensorrt:
+    if target_named(candidate.settings.target).is_tensorrt:
         shield_recurrent_ops(model)
-    for layer_format in target_named(candidate.recipe.target).formats.values():
+    for layer_format in target_named(candidate.settings.target).formats.values():
         layer_format.keep_fused(model)
     model.header.ir_version = min(model.header.ir_version, highest_ir_version())
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 
 from onnxq.errors import Error, quoted
-from onnxq.formats.metadata import read_metadata
 from onnxq.graph.ir import Model
 from onnxq.graph.quantizers import quantizer_formats
-from onnxq.layer_formats import spelled
-from onnxq.layer_formats.base import LayerFormat
-from onnxq.recipe import Recipe, formats_in, is_named, require_runnable, with_defaults
+from onnxq.options.recipe import Recipe, formats_in, is_named, require_runnable, with_defaults
+from onnxq.storage.metadata import read_metadata
 from onnxq.targets import target_named
+from onnxq.targets.formats import spelled
+from onnxq.targets.formats.base import LayerFormat
 
 _OF_EVERY_FORMAT = ("target", "format", "exclude", "exclude_op", "max_batch", "output_mask", "judge_output")
 _WITHOUT_FLAG = ("set_aside", "overrides", "amax")

@@ -10,38 +10,39 @@ from onnxq.data.profile import DataProfile
 from onnxq.data.samples import FEW
 from onnxq.evaluation.compare import with_layer_counts
 from onnxq.evaluation.gates import Gates, without_task
-from onnxq.formats.metadata import recorded_profile
-from onnxq.formats.statistics import SavedStatistics
-from onnxq.formats.table import PER_TOKEN, Rewrite, Table
+from onnxq.evaluation.plain_session import plain_session_warnings
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import as_layer
 from onnxq.graph.linear import channel_counts
 from onnxq.graph.rotation import KERNELS_PER_ROTATION
 from onnxq.graph.save import file_size
+from onnxq.options.recipe import Recipe
+from onnxq.passes.boundary import Cut
+from onnxq.passes.candidate import Candidate
 from onnxq.passes.plan import require_quantized
 from onnxq.passes.plan.selection import user_choices
 from onnxq.passes.prepare import prepare
 from onnxq.passes.workload import unknown_ops
 from onnxq.pipeline.all_tensors import with_every_activation
-from onnxq.pipeline.boundary import Cut
 from onnxq.pipeline.calibration import Saved, calibrate_model, plan_model
 from onnxq.pipeline.cpu_speed import measured_speed, stopwatches
 from onnxq.pipeline.data_split import DataSplit
 from onnxq.pipeline.details import report_details
 from onnxq.pipeline.finishing import Finished, finish
 from onnxq.pipeline.judging import concluded, confirming_for, is_small_job, scored
-from onnxq.pipeline.plain_session import plain_session_warnings
 from onnxq.pipeline.preparation import PreparedModel
+from onnxq.pipeline.rebuilding import rebuilding_recipe
 from onnxq.pipeline.remainder import Remainder, measure_remainder
 from onnxq.pipeline.saved_scales import weight_drifts
-from onnxq.recipe import Recipe
 from onnxq.results.details import ReportDetails
 from onnxq.results.sensitivity import Sensitivity
 from onnxq.results.summary import PlanResult, QuantizerSummary, Summary, Trial
-from onnxq.search.budget import meet_budget, rebuilding_recipe
-from onnxq.search.candidate import Candidate
+from onnxq.search.budget import meet_budget
 from onnxq.search.sensitivity import rank_layers
 from onnxq.search.tuning import tune
+from onnxq.storage.metadata import recorded_profile
+from onnxq.storage.statistics import SavedStatistics
+from onnxq.storage.table import PER_TOKEN, Rewrite, Table
 from onnxq.targets import target_named
 
 

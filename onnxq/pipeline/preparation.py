@@ -8,14 +8,14 @@ from onnxq.errors import Error, one_line
 from onnxq.evaluation.criteria import Criteria
 from onnxq.evaluation.evaluator import Evaluator
 from onnxq.graph.ir import FLOAT16, Model
-from onnxq.layer_formats.fp16 import LEFT_FOR_FP16, UNSAFE_IN_FP16
+from onnxq.options.recipe import Recipe
 from onnxq.passes.plan import Plan
 from onnxq.passes.prepare import prepare
 from onnxq.passes.probe import Probe
 from onnxq.passes.workload import watch_multiply_adds
-from onnxq.recipe import Recipe
 from onnxq.results.summary import LayerSummary
-from onnxq.runtime.session import Session
+from onnxq.runtime.runner import Runner
+from onnxq.targets.formats.fp16 import LEFT_FOR_FP16, UNSAFE_IN_FP16
 
 _VERIFIED_RUNS = 2
 _LEAST_PREPARED_DB = 40  # reordered float arithmetic is near 100 dB, and an FP16 source near 55
@@ -74,10 +74,10 @@ def prepare_verified(source: Model, recipe: Recipe, evaluator: Evaluator | None)
     )
 
 
-def _open_prepared(model: Model, source: Model, evaluator: Evaluator) -> Session:
+def _open_prepared(model: Model, source: Model, evaluator: Evaluator) -> Runner:
     """The source has run by now, so a model that does not load is not the export's fault."""
     try:
-        return Session(model, evaluator.runtime, optimized=False)
+        return evaluator.runtime.open(model, optimized=False)
     except Error as error:
         raise Error(
             f"{source.label} runs, but not the form in opset {model.opset} that onnxq made of it: "

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from onnxq.passes.candidate import Candidate
 from onnxq.passes.collect import collect
 from onnxq.pipeline.data_split import DataSplit
 from onnxq.results.summary import Trial
-from onnxq.search.candidate import Candidate
 
 _SHARE_OF_NOISE = 0.05  # what rounding may add to the quantizers' noise: 0.2 dB
 _HARMLESS_NOISE = 1e-6  # 60 dB, which few FP16 models exceed
@@ -26,7 +26,7 @@ class Remainder:
 
 def measure_remainder(candidate: Candidate, trials: Sequence[Trial], split: DataSplit, is_small: bool) -> Remainder:
     """Ranges are of every sample. So is rounding if the job `is_small`, and otherwise it is of those that judge."""
-    if candidate.recipe.remainder != "fp16":
+    if candidate.settings.remainder != "fp16":
         return Remainder()
     from onnxq.search.half_precision import too_coarse_nodes  # scipy.sparse takes long to import
 
@@ -38,7 +38,7 @@ def measure_remainder(candidate: Candidate, trials: Sequence[Trial], split: Data
     evaluator = split.for_rounding(MOST_MEASURED_RUNS if is_small else None)
     if evaluator is None:
         return Remainder(magnitudes)
-    if candidate.recipe.format == "fp16":
+    if candidate.settings.format == "fp16":
         allowed = _PLAIN_FP16_NOISE
     else:
         kept = [trial.sqnr_db for trial in trials if trial.kept]

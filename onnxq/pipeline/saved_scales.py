@@ -7,24 +7,24 @@ from dataclasses import replace
 import numpy as np
 
 from onnxq.errors import Error, quoted
-from onnxq.formats.metadata import ChannelTransform
-from onnxq.formats.table import Table, TableRow
 from onnxq.graph.embeddings import embedding_lookups
-from onnxq.graph.gates import is_hard_gate
+from onnxq.graph.gating import is_hard_gate
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import LAYER_OPS, Layer, inner_axis
-from onnxq.layer_formats.base import WeightOptions
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.integer_format import PACKED_BITS
 from onnxq.numerics.scale import Scale
+from onnxq.options.recipe import Recipe, is_given, is_named
+from onnxq.passes.candidate import Candidate, PlannedModel
 from onnxq.passes.existing import existing_scales
 from onnxq.passes.plan import Plan, make_plan
-from onnxq.passes.refine.rewriting import apply_rewrites
 from onnxq.passes.solve import FrozenScales
-from onnxq.recipe import Recipe, is_given, is_named
+from onnxq.refine.rewriting import apply_rewrites
 from onnxq.results.summary import Drift
-from onnxq.search.candidate import Candidate, PlannedModel
+from onnxq.storage.metadata import ChannelTransform
+from onnxq.storage.table import Table, TableRow
 from onnxq.targets import target_named
+from onnxq.targets.formats.base import WeightOptions
 
 _NOT_IN_TABLE = "the table has no scale for its input"
 _INHERITED = (

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxq.errors import Error, quoted
-from onnxq.formats.table import Table
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import INTEGER_LAYERS, QUANTIZER_OPS, layers_of
+from onnxq.options.recipe import Recipe, checked_recipe, formats_in, is_named, with_defaults
 from onnxq.pipeline.format_options import require_applicable, with_format_of
 from onnxq.pipeline.saved_scales import inherit_settings, not_redone_warnings
 from onnxq.pipeline.unused_options import warning_for, without_other_targets, without_unused, without_unused_refinements
-from onnxq.recipe import Recipe, checked_recipe, formats_in, is_named, with_defaults
+from onnxq.storage.table import Table
 from onnxq.targets import target_named
 
 _INTEGER_LAYERS = (*INTEGER_LAYERS, "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits", "QAttention")

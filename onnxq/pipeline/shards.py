@@ -13,20 +13,20 @@ from onnxq.data.samples import Selection
 from onnxq.errors import Error
 from onnxq.evaluation.criteria import Criteria
 from onnxq.evaluation.evaluator import Evaluator
-from onnxq.formats.fingerprints import fingerprint, structure_fingerprint
-from onnxq.formats.statistics import SavedStatistics, Shard
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import layers_of
 from onnxq.numerics.histogram import Statistics
+from onnxq.options.recipe import Recipe, with_defaults
 from onnxq.passes.collect import Watched, collect, watched_by
 from onnxq.passes.plan import make_plan, require_quantized
 from onnxq.passes.prepare import runnable
 from onnxq.pipeline.all_tensors import source_histograms
 from onnxq.pipeline.preparation import prepare_verified
-from onnxq.recipe import Recipe, with_defaults
 from onnxq.runtime.executor import CalibrationData, Executor
 from onnxq.runtime.opening import open_samples
 from onnxq.runtime.session import Runtime
+from onnxq.storage.fingerprints import fingerprint, structure_fingerprint
+from onnxq.storage.statistics import SavedStatistics, Shard
 
 
 @dataclass

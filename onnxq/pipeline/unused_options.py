@@ -5,18 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 from onnxq.errors import Error, quoted
-from onnxq.formats.build_profile import batch_axes
-from onnxq.formats.metadata import read_metadata
-from onnxq.formats.table import PER_TOKEN, Table
 from onnxq.graph.ir import Model, Node
 from onnxq.graph.layers import QUANTIZER_OPS
+from onnxq.options.override import Override
+from onnxq.options.recipe import Recipe, formats_in, is_given, is_named
+from onnxq.passes.candidate import PlannedModel
 from onnxq.passes.plan.selection import user_choices
 from onnxq.passes.prepare import prepare
 from onnxq.pipeline.calibration import plan_model
 from onnxq.pipeline.format_options import flag_for
 from onnxq.pipeline.saved_scales import plan_from_table, table_settings
-from onnxq.recipe import Override, Recipe, formats_in, is_given, is_named
-from onnxq.search.candidate import PlannedModel
+from onnxq.storage.build_profile import batch_axes
+from onnxq.storage.metadata import read_metadata
+from onnxq.storage.table import PER_TOKEN, Table
 from onnxq.targets import target_named
 
 _METHOD_OF = {"percentile": "percentile", "kl_variant": "kl", "global_scale": "global"}
@@ -123,7 +124,7 @@ class _Effects:
 
     def __init__(self, planned: PlannedModel, table: Table | None, is_quantized: bool) -> None:
         self._planned, self._has_table, self._is_quantized = planned, table is not None, is_quantized
-        plan, frozen, recipe = planned.plan, planned.frozen, planned.recipe
+        plan, frozen, recipe = planned.plan, planned.frozen, planned.settings
         groups = [group for group in plan.groups if frozen.activations.keys().isdisjoint(group.tensors)]
         self._free_tensors = {name for group in groups for name in group.tensors}
         self._free_weights = plan.weights.keys() - frozen.weights.keys()
@@ -135,7 +136,7 @@ class _Effects:
 
     def unused_options(self, asked: Recipe) -> Iterator[tuple[str, str]]:
         """Each option that has nothing to decide, with the reason."""
-        plan, recipe = self._planned.plan, self._planned.recipe
+        plan, recipe = self._planned.plan, self._planned.settings
         if not self._has_table and not self._is_quantized:
             if recipe.method not in self.methods and plan.groups:
                 yield "method", "overrides choose every activation's range"
@@ -182,7 +183,7 @@ class _Effects:
         """The nodes that an override names, and the activations with a quantizer that it is about."""
         subject = {key: getattr(override, key) for key in ("nodes", "op", "tensor")}
         choices = user_choices(self._planned.model, Recipe(overrides=[Override(**subject, quantize=True)]))
-        readers = {x.name for x in choices.settings[0][0] if isinstance(x, Node)}
+        readers = {x.name for x in choices.ranges[0][0] if isinstance(x, Node)}
         sites = self._planned.plan.sites.items()
         tensors = [name for name, reads in sites if name == override.tensor or any(x.node in readers for x in reads)]
         return {node.name for node in choices.nodes}, tensors

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from onnxq.layer_formats import spelled
 from onnxq.report import wording
 from onnxq.report.charts import Chart, histogram_path, line_chart
 from onnxq.report.terminal import summary_notes
@@ -16,6 +15,7 @@ from onnxq.results.comparison import Comparison, LayerError
 from onnxq.results.details import MOST_RANKED_UNASKED, ReportDetails
 from onnxq.results.sensitivity import Sensitivity
 from onnxq.results.summary import Summary
+from onnxq.targets.formats import spelled
 
 
 def quantization_page(name: str, summary: Summary, details: ReportDetails) -> str:

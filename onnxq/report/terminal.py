@@ -6,7 +6,6 @@ from typing import Any
 from tabulate import tabulate
 
 from onnxq.errors import printable, shortened
-from onnxq.layer_formats import spelled
 from onnxq.report.wording import (
     JUDGED_ON,
     SQNR_LEGEND,
@@ -28,6 +27,7 @@ from onnxq.results.findings import CheckResult, Finding, KernelPlan
 from onnxq.results.printed import text_of
 from onnxq.results.sensitivity import LayerSensitivity, Sensitivity
 from onnxq.results.summary import RESCUED, LayerSummary, PlanResult, SavedFiles, Summary
+from onnxq.targets.formats import spelled
 
 _MOST_NAMES, _MOST_RESCUED = 3, 16
 _MOST_OUTPUTS, _MOST_PARTS, _MOST_INPUTS = 6, 4, 4

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from onnxq.formats.table import TableRow
 from onnxq.results.comparison import Comparison, LayerError
 from onnxq.results.sensitivity import Sensitivity
+from onnxq.storage.table import TableRow
 
 MOST_RANKED_UNASKED = 200
 """A report ranks larger models only for a budget, as it takes too long."""

@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onnxq.formats.metadata import ShapeRanges
 from onnxq.results.comparison import Comparison, as_document
 from onnxq.results.findings import Finding
 from onnxq.results.printed import Printed
 from onnxq.results.speed import Speed
+from onnxq.storage.metadata import ShapeRanges
 
 REVERTED = "left in float to meet a budget"
 SLOWER = "measured slower when quantized (--tune)"

@@ -15,7 +15,7 @@ from onnxq.graph.layers import RECURRENT_OPS
 from onnxq.graph.shapes import inferred_types
 from onnxq.graph.taps import tap, tap_shape
 from onnxq.numerics.arrays import Array
-from onnxq.runtime.session import Runtime, Session
+from onnxq.runtime.session import Runtime
 
 Feed = dict[str, Any]
 
@@ -52,7 +52,7 @@ class _Probe:
         self._names, self._outputs = names, [tensor.name for tensor in model.graph.outputs]
         mixing = [(node.inputs[0], axes) for node in model.graph.nodes if (axes := _mixed_axes(node))]
         self._mixed_axes = {tap_shape(model, tensor): axes for tensor, axes in mixing}
-        self._session = Session(model, runtime, optimized=False)
+        self._session = runtime.open(model, optimized=False)
 
     def keeps_apart(self, *rows: Feed) -> bool | None:
         """Whether two rows give together what they give apart. None where these two cannot show it."""

@@ -19,7 +19,7 @@ from onnxq.errors import Error, quoted
 from onnxq.graph.ir import Model
 from onnxq.graph.state import likely_state, named_state
 from onnxq.runtime.batch_axis import rows_are_samples
-from onnxq.runtime.session import Runtime, Session
+from onnxq.runtime.session import Runtime
 from onnxq.runtime.stepping import State, SteppedSamples
 
 
@@ -91,7 +91,7 @@ def _open_texts(data: Data, model: Model, named: dict[str, str], runtime: Runtim
     missing = tokens.others(unpaired)
     state = State(named | likely_state(model, missing, named.values()), tokens)
     _require_paired([tensor.name for tensor in missing], state.pairs, "the texts")
-    session = cache(lambda: Session(model, runtime, optimized=False))
+    session = cache(lambda: runtime.open(model, optimized=False))
 
     def runs(feeds: Sequence[RawFeed]) -> bool:
         try:

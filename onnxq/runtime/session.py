@@ -1,7 +1,7 @@
 """Running a `Model` in onnxruntime."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -20,8 +20,8 @@ from onnxq.graph.quantizers import quantizer_formats
 from onnxq.graph.sections import Sections
 from onnxq.graph.to_proto import is_numpy_type, raw_bytes, skeleton
 from onnxq.numerics.arrays import Array
+from onnxq.runtime.runner import Feed, Runner
 
-Feed = Mapping[str, Any]
 _CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
 _ON_CUDA = (_CUDA, "TensorrtExecutionProvider")
@@ -58,6 +58,10 @@ class Runtime:
             )
         paths = [op_library] if isinstance(op_library, str | os.PathLike) else op_library or []
         return Runtime(available[wanted], tuple(os.path.abspath(path) for path in paths))  # noqa: PTH100
+
+    def open(self, model: Model, optimized: bool = True, *, in_order: bool = False) -> Runner:
+        """A runner that computes Q/DQ as the ONNX spec defines it."""
+        return Session(model, self, optimized, in_order=in_order)
 
 
 class Session:

@@ -21,7 +21,8 @@ from onnxq.data.token_inputs import TokenInputs
 from onnxq.errors import Error, quoted
 from onnxq.graph.ir import Model, Tensor
 from onnxq.numerics.arrays import Array
-from onnxq.runtime.session import Runtime, Session
+from onnxq.runtime.runner import Runner
+from onnxq.runtime.session import Runtime
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class SteppedSamples(Samples):
         return self._step_count
 
     def _read(self, selection: Selection) -> Iterator[Batch]:
-        session = cache(lambda: Session(self._model, self._runtime))
+        session = cache(lambda: self._runtime.open(self._model))
         runs = samples = steps = 0
         batch = None
         for step in self._steps():
@@ -88,7 +89,7 @@ class SteppedSamples(Samples):
         grows = any(map(self._open_axes, self._states))
         return decoding_steps(self._source.feeds(), self._tokens, self._inputs, grows)
 
-    def _batch(self, step: Step, sample: int, before: Batch | None, session: Session) -> Batch:
+    def _batch(self, step: Step, sample: int, before: Batch | None, session: Runner) -> Batch:
         """A step with its state: what FP32 gives for the step before, or an empty one."""
         raw = step.read()
         columns, _ = input_values(raw, self._inputs)
@@ -108,7 +109,7 @@ class SteppedSamples(Samples):
             axis for axis, name in enumerate(tensor.shape or ()) if tensor.dim(axis) is None and name not in batch_names
         ]
 
-    def _empty_state(self, session: Session, first: Batch) -> dict[str, Array]:
+    def _empty_state(self, session: Runner, first: Batch) -> dict[str, Array]:
         """Zeros. A dynamic axis is a cache's length, and so 0, if the model runs with that and the cache then grows."""
         if shapeless := [tensor.name for tensor in self._states if tensor.shape is None]:
             raise Error(

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxq.errors import Breakdown, Error, one_line, says_no_memory
-from onnxq.formats.build_profile import BuildProfile
 from onnxq.runtime.tensorrt_child import REFUSED
+from onnxq.storage.build_profile import BuildProfile
 
 _NOT_THE_MODEL = (1, -9)  # an exception in Python, and the SIGKILL of a system that is out of memory
 

@@ -3,7 +3,6 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from functools import cache
 
 from onnxq.errors import BudgetNotMet, Error
@@ -11,15 +10,12 @@ from onnxq.evaluation.evaluator import Evaluator
 from onnxq.evaluation.gates import Gates
 from onnxq.evaluation.second_opinion import with_second_opinion
 from onnxq.graph.ir import Model
-from onnxq.layer_formats import spelled
-from onnxq.passes.plan import make_plan
-from onnxq.passes.plan.selection import without_flags
+from onnxq.passes.candidate import Candidate
 from onnxq.progress import bar
-from onnxq.recipe import Override, Recipe, with_defaults
 from onnxq.results.comparison import Comparison
 from onnxq.results.sensitivity import Sensitivity
-from onnxq.results.summary import REVERTED, SLOWER
-from onnxq.search.candidate import Candidate
+from onnxq.results.summary import REVERTED
+from onnxq.targets.formats import spelled
 
 Ranker = Callable[[], Sensitivity]
 Finisher = Callable[[Candidate], Model]
@@ -63,23 +59,6 @@ def require_enough_samples(gates: Gates, evaluator: Evaluator, option: str) -> N
             f"{limit} takes at least {max(math.ceil(needed), best.samples + 1)} samples to prove for fresh data, and "
             f"{best.samples} are judged. Give more with {option}, or loosen it"
         )
-
-
-def rebuilding_recipe(prepared: Model, candidate: Candidate, set_aside: bool) -> Recipe:
-    """The recipe that gives the same file from the same data, with no search."""
-    recipe = candidate.recipe
-    known = {one.nodes for one in recipe.overrides if one.after_calibration}
-    plan, wanted = candidate.plan, make_plan(candidate.model, recipe).embeddings
-    reasons = {name: why for name, why in plan.float_reasons.items() if why in (REVERTED, SLOWER)}
-    reasons |= {name: REVERTED for name in wanted if name not in plan.embeddings}
-    added = [
-        Override(nodes=name, quantize=False, after_calibration=True, reason=None if why == REVERTED else why)
-        for name, why in reasons.items()
-        if name not in known
-    ]
-    if added and recipe.include:
-        recipe = without_flags(prepared, recipe)
-    return with_defaults(replace(recipe, overrides=[*recipe.overrides, *added], set_aside=set_aside))
 
 
 class _Search:
@@ -197,5 +176,5 @@ class _Search:
         return BudgetNotMet(
             f"the budget cannot be met with any layer in {name}. At best, with {kept} layer(s) in {name}, "
             f"{'; '.join(self._gates.risks(best))}. No model was written: loosen the budget, or give more samples"
-            f"{'. FP16 rounds too, which --remainder fp32 avoids' * (self._candidate.recipe.remainder == 'fp16')}"
+            f"{'. FP16 rounds too, which --remainder fp32 avoids' * (self._candidate.settings.remainder == 'fp16')}"
         )

@@ -15,10 +15,10 @@ from onnxq.data.disk_cache import DiskCache
 from onnxq.evaluation.evaluator import Evaluator
 from onnxq.graph.ir import FLOAT32, Model
 from onnxq.numerics.arrays import Array
+from onnxq.passes.candidate import Candidate
 from onnxq.passes.half.safety import float_inputs, safe_nodes
 from onnxq.passes.half_rounding import EXACT_OPS, round_input, round_output
 from onnxq.progress import bar
-from onnxq.search.candidate import Candidate
 
 _MOST_HALVINGS = 100
 _LEAST_SHARE = 1 / 8  # of the allowed noise. Less than that is no one node's fault, and FP32 would gain little

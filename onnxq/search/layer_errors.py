@@ -12,10 +12,10 @@ from onnxq.graph.layers import Layer, as_layer
 from onnxq.graph.linear import channel_axis, channel_operand
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.metrics import ErrorSums
+from onnxq.passes.candidate import Candidate
+from onnxq.passes.layer_groups import LayerGroup
 from onnxq.passes.probe import Probe
-from onnxq.runtime.session import Session
-from onnxq.search.candidate import Candidate
-from onnxq.search.layer_groups import LayerGroup
+from onnxq.runtime.runner import Runner
 
 _RUNS = 2
 Errors = tuple[float | None, float | None, float | None]
@@ -30,13 +30,13 @@ def own_errors(candidate: Candidate, groups: Sequence[LayerGroup], evaluator: Ev
     for name in {x.name for x in operands if isinstance(x, Variable) and x.name}:
         probe.watch(name, probe.tensors[name])
     sums = [(ErrorSums(), ErrorSums(), ErrorSums()) for _ in groups]
-    sessions: dict[Node, Session] = {}
+    sessions: dict[Node, Runner] = {}
     for batch, values in probe.stream(islice(evaluator.batches(), _RUNS), evaluator.runtime, "", optimized=False):
         mask = evaluator.criteria.mask_of(batch)
         for some, differences in zip(layers, sums, strict=True):
             for layer in some:
                 if layer.node not in sessions:
-                    sessions[layer.node] = Session(_alone(model, layer.node), evaluator.runtime, optimized=False)
+                    sessions[layer.node] = evaluator.runtime.open(_alone(model, layer.node), optimized=False)
                 exact, *others = _outputs(candidate, layer, values, sessions[layer.node])
                 for difference, got in zip(differences, others, strict=True):
                     difference.add(at_real_tokens(exact, mask), at_real_tokens(got, mask))
@@ -57,7 +57,7 @@ def _alone(model: Model, node: Node) -> Model:
     return Model(twin.graph, model.header, model.names, model.label)
 
 
-def _outputs(candidate: Candidate, layer: Layer, values: dict[str, Array], session: Session) -> list[Array]:
+def _outputs(candidate: Candidate, layer: Layer, values: dict[str, Array], session: Runner) -> list[Array]:
     solution, name = candidate.solution, layer.node.name
     operands = [tensor for tensor in layer.node.inputs if tensor.name]
     exact = {str(i): x.values if isinstance(x, Constant) else values[x.name] for i, x in enumerate(operands)}

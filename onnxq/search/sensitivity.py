@@ -18,18 +18,18 @@ from onnxq.evaluation.gates import without_task
 from onnxq.graph.ir import Model
 from onnxq.graph.sections import Sections
 from onnxq.numerics.ranges import clipped_share
+from onnxq.options.settings import Settings
+from onnxq.passes.candidate import Candidate
 from onnxq.passes.emit import emit
+from onnxq.passes.layer_groups import LayerGroup, layer_groups
 from onnxq.passes.solve import Solution
 from onnxq.progress import bar
-from onnxq.recipe import Recipe
 from onnxq.results.comparison import Comparison
 from onnxq.results.sensitivity import LayerSensitivity, Sensitivity
 from onnxq.runtime.executor import Executor
 from onnxq.runtime.parallel import map_in_threads, plan_threads
-from onnxq.runtime.session import Runtime, Session
-from onnxq.search.candidate import Candidate
+from onnxq.runtime.session import Runtime
 from onnxq.search.layer_errors import own_errors
-from onnxq.search.layer_groups import LayerGroup, layer_groups
 
 RANKINGS = ("sqnr", "score", "agreement", "accuracy", "metric")
 
@@ -59,7 +59,7 @@ def rank_layers(
         return 100 * sum(workload.get(name, 0) for name in names) / (sum(workload.values()) or 1)
 
     groups, count = layer_groups(candidate), executor.task_count
-    shared = (candidate.model, candidate.solution, candidate.recipe, evaluator, rank_by == "agreement")
+    shared = (candidate.model, candidate.solution, candidate.settings, evaluator, rank_by == "agreement")
     portions = [dict(list(enumerate(groups))[start::count]) for start in range(min(count, len(groups)))]
     scores = {index: score for some in executor.map(_score_alone, shared, portions) for index, score in some.items()}
     layers = []
@@ -80,9 +80,9 @@ def rank_layers(
 
 
 def _score_alone(shared: tuple[Any, ...], groups: dict[int, LayerGroup], runtime: Runtime) -> dict[int, Comparison]:
-    model, solution, recipe, evaluator, free_outputs = shared
+    model, solution, settings, evaluator, free_outputs = shared
     contender = evaluator.contender(model, free_outputs)
-    runs = _Variants(contender.model, solution, recipe, runtime).run(groups, contender.batches(evaluator.runs))
+    runs = _Variants(contender.model, solution, settings, runtime).run(groups, contender.batches(evaluator.runs))
     return {index: evaluator.accumulate(contender.observed(outputs)).result() for index, outputs in runs}
 
 
@@ -91,8 +91,8 @@ def _rank(figure: float) -> float:
 
 
 class _Variants:
-    def __init__(self, model: Model, solution: Solution, recipe: Recipe, runtime: Runtime) -> None:
-        self._sections, self._solution, self._recipe = Sections(model), solution, recipe
+    def __init__(self, model: Model, solution: Solution, settings: Settings, runtime: Runtime) -> None:
+        self._sections, self._solution, self._settings = Sections(model), solution, settings
         self._parallel_runs, self._runtime = plan_threads(model, runtime)
 
     def run(self, groups: dict[int, LayerGroup], batches: Iterable[Batch]) -> Iterator[tuple[int, Iterator[Outputs]]]:
@@ -109,7 +109,7 @@ class _Variants:
                     front = DiskCache({name: values[name] for name in alive} for values in runs).filled()
                 for key in (key for key, (first, _) in reaches.items() if first == index):
                     last = reaches[key][1]
-                    variant, _ = emit(sections.model(index, last), groups[key].plan, self._solution, self._recipe)
+                    variant, _ = emit(sections.model(index, last), groups[key].plan, self._solution, self._settings)
                     yield key, self._through([_Stage(variant, self._runtime), *floats[last + 1 :]], front)
                     progress.update()
 
@@ -124,7 +124,7 @@ class _Variants:
 
 class _Stage:
     def __init__(self, model: Model, runtime: Runtime) -> None:
-        self._session, self._inputs = Session(model, runtime), [tensor.name for tensor in model.graph.inputs]
+        self._session, self._inputs = runtime.open(model), [tensor.name for tensor in model.graph.inputs]
 
     def __call__(self, values: Outputs) -> Outputs:
         return values | self._session.run({name: values[name] for name in self._inputs})

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxq.evaluation.speed import Stopwatch
 from onnxq.graph.ir import Model
+from onnxq.passes.candidate import Candidate
+from onnxq.passes.layer_groups import layer_groups
 from onnxq.progress import bar
 from onnxq.results.summary import SLOWER
-from onnxq.search.candidate import Candidate
-from onnxq.search.layer_groups import layer_groups
+from onnxq.speed.stopwatch import Stopwatch
 
 _REGION_COUNTS = (4, 12)
 _SECONDS = 0.6  # for one trial

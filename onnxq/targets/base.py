@@ -7,9 +7,9 @@ from typing import ClassVar
 
 from onnxq.graph.ir import Model, Node
 from onnxq.graph.layers import COMMUTING_OPS, Layer
-from onnxq.layer_formats.base import LayerFormat
 from onnxq.numerics.arrays import Array
 from onnxq.results.findings import Finding, error
+from onnxq.targets.formats.base import LayerFormat
 
 
 class Target(ABC):

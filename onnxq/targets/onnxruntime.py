@@ -6,17 +6,17 @@ from typing import ClassVar
 
 import numpy as np
 
-from onnxq.formats.metadata import read_metadata
 from onnxq.graph.ir import Constant, Model, Node
 from onnxq.graph.layers import COMMUTING_OPS, Layer
 from onnxq.graph.quantizers import dequantizer_of, quantizer_format, unquantized
-from onnxq.layer_formats import BLOCK_SIZES
-from onnxq.layer_formats.base import LayerFormat
-from onnxq.layer_formats.int4 import Int4ForCpu
-from onnxq.layer_formats.int8_cpu import Int8ForCpu, fused_output
 from onnxq.numerics.arrays import Array, along
 from onnxq.results.findings import Finding, error, warning
+from onnxq.storage.metadata import read_metadata
 from onnxq.targets.base import Target
+from onnxq.targets.formats import BLOCK_SIZES
+from onnxq.targets.formats.base import LayerFormat
+from onnxq.targets.formats.int4 import Int4ForCpu
+from onnxq.targets.formats.int8_cpu import Int8ForCpu, fused_output
 
 _LARGEST_ACTIVATION = 255
 _INT16 = np.iinfo(np.int16)

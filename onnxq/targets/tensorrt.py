@@ -8,7 +8,6 @@ from typing import ClassVar
 import numpy as np
 
 from onnxq.errors import Error, quoted
-from onnxq.formats.build_profile import build_profile
 from onnxq.graph.attention import attention_of
 from onnxq.graph.ir import FLOAT16, FLOAT32, Constant, Model, Node, Tensor
 from onnxq.graph.layers import (
@@ -24,16 +23,17 @@ from onnxq.graph.layers import (
 from onnxq.graph.linear import has_factors
 from onnxq.graph.quantizers import dequantizer_of, levels_type, quantizer_format, quantizer_input, unquantized
 from onnxq.graph.recurrent import reads_widened_sequence
-from onnxq.layer_formats.base import LayerFormat
-from onnxq.layer_formats.fp8 import Fp8
-from onnxq.layer_formats.fp16 import Fp16
-from onnxq.layer_formats.int4 import Int4
-from onnxq.layer_formats.int8 import Int8
-from onnxq.layer_formats.tensor_cores import TensorCoreFormat
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.integer_format import PACKED_BITS
 from onnxq.results.findings import Finding, error, warning
+from onnxq.storage.build_profile import build_profile
 from onnxq.targets.base import Target
+from onnxq.targets.formats.base import LayerFormat
+from onnxq.targets.formats.fp8 import Fp8
+from onnxq.targets.formats.fp16 import Fp16
+from onnxq.targets.formats.int4 import Int4
+from onnxq.targets.formats.int8 import Int8
+from onnxq.targets.formats.tensor_cores import TensorCoreFormat
 from onnxq.targets.tensorrt_ops import (
     NEWEST,
     Version,

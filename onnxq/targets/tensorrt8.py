@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from onnxq.layer_formats.base import LayerFormat
-from onnxq.layer_formats.int8 import Int8ForTensorRT8
+from onnxq.targets.formats.base import LayerFormat
+from onnxq.targets.formats.int8 import Int8ForTensorRT8
 from onnxq.targets.tensorrt import TensorRT
 
 

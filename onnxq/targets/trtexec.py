@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from onnxq.formats.build_profile import BuildProfile
+from onnxq.storage.build_profile import BuildProfile
 
 
 def profile_flags(profile: BuildProfile) -> list[str]:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxq.graph.gates import gate_line, is_hard_gate
+from onnxq.graph.gating import gate_line, is_hard_gate
 from onnxq.graph.integer_forms import constant_operand, is_spatial_mean, uint8_step
 from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
 from onnxq.numerics.arrays import Array

@@ -5,12 +5,12 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from onnxq.formats.table import TableRow, numbers
 from onnxq.graph.ir import FLOAT32, Graph, Model, Node, Tensor
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.number_format import NumberFormat
 from onnxq.numerics.scale import Scale
 from onnxq.passes.solve import QuantizedWeight
+from onnxq.storage.table import TableRow, numbers
 
 _Key = tuple[Tensor, int, Graph]
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from onnxq.formats.metadata import record_corrections, recorded_corrections
 from onnxq.graph.ir import FLOAT32, Constant, Model, Node
 from onnxq.graph.linear import has_factors
+from onnxq.storage.metadata import record_corrections, recorded_corrections
 
 
 def remove_gemm_factors(model: Model, magnitudes: Mapping[str, float]) -> dict[str, float]:

@@ -18,15 +18,15 @@ from onnxq.graph.layers import COMPUTE_OPS, CONVOLUTIONS, LAYER_OPS, Layer, as_l
 from onnxq.graph.quantizers import dequantizer_of
 from onnxq.graph.rotation import is_rotation
 from onnxq.graph.taps import can_tap
-from onnxq.layer_formats.base import LayerFormat, Sites, WeightOptions
-from onnxq.layer_formats.fp16 import LEFT_FOR_FP16
 from onnxq.numerics.arrays import largest_magnitude
 from onnxq.numerics.bounds import UNBOUNDED, Bounds
 from onnxq.numerics.scale import OperandSpec
+from onnxq.options.settings import Settings
 from onnxq.passes.plan.mixtures import format_for, group_formats, require_float_inputs
 from onnxq.passes.plan.selection import RangeOverride, UserChoices, user_choices
-from onnxq.recipe import Recipe, formats_in
 from onnxq.targets import target_named
+from onnxq.targets.formats.base import LayerFormat, Sites, WeightOptions
+from onnxq.targets.formats.fp16 import LEFT_FOR_FP16
 
 Reasons = Mapping[str, str]
 _NONE: Reasons = {}
@@ -76,13 +76,13 @@ class ScaleGroup:
     def of(
         tensors: list[str],
         layer_format: LayerFormat,
-        recipe: Recipe,
+        settings: Settings,
         override: RangeOverride,
         bounds: Bounds = UNBOUNDED,
     ) -> "ScaleGroup":
-        method, bits = override.method or recipe.method, override.bits or recipe.activation_bits
+        method, bits = override.method or settings.method, override.bits or settings.activation_bits
         bounds = bounds if method == "auto" and override.amax is None else UNBOUNDED
-        spec = layer_format.activation_spec(bits, recipe.asymmetric or bounds.is_lopsided)
+        spec = layer_format.activation_spec(bits, settings.asymmetric or bounds.is_lopsided)
         return ScaleGroup(tensors, spec, method, override.amax, bounds)
 
 
@@ -119,17 +119,17 @@ class Plan:
 
 
 def make_plan(
-    model: Model, recipe: Recipe, kept_float: Reasons = _NONE, unusable: Reasons = _NONE, within: Plan | None = None
+    model: Model, settings: Settings, kept_float: Reasons = _NONE, unusable: Reasons = _NONE, within: Plan | None = None
 ) -> Plan:
     """The plan for a model under a recipe and its target's rules.
 
     `kept_float` has a reason for each layer to leave in float, and `unusable` for each tensor that can have no scale.
     With `within`, no tensor is quantized that this earlier plan did not, so that its scales are enough.
     """
-    target, choices, nodes = target_named(recipe.target), user_choices(model, recipe), model.nodes()
+    target, choices, nodes = target_named(settings.target), user_choices(model, settings), model.nodes()
     unusable = {**unusable, **{x.name: "excluded" for x, wanted in choices.tensors.items() if not wanted}}
     formats = {
-        node: format_for(as_layer(node), choices.formats.get(node, recipe.format), target)
+        node: format_for(as_layer(node), choices.formats.get(node, settings.format), target)
         for node in nodes
         if node.kind in LAYER_OPS
     }
@@ -168,7 +168,7 @@ def make_plan(
             listed.append(PlannedLayer(node.name, node.op, weighted, formats[node].name, reason, any(given)))
             layers += [layer] if reason is None and not is_whole else []
         elif node.kind in COMPUTE_OPS:
-            name = choices.formats.get(node, recipe.format)
+            name = choices.formats.get(node, settings.format)
             reason = (
                 f"the target has no {name.upper()} {node.op}"
                 if target.formats[name].quantizes_weights
@@ -190,12 +190,12 @@ def make_plan(
     groups = _shared_scales(nodes, sites, list(by_tensor), target.scale_preserving_ops)
     overridden, scale_groups = _overridden(choices, sites, groups), []
     tensors = {node.inputs[index].name: node.inputs[index] for node, index in sites}
-    for group, one in zip(groups, group_formats(groups, layers, formats, activation_format(recipe)), strict=True):
+    for group, one in zip(groups, group_formats(groups, layers, formats, activation_format(settings)), strict=True):
         bounds = Bounds.covering([one.bounds_of(tensors[name]) for name in group])
-        scale_groups.append(ScaleGroup.of(group, one, recipe, overridden.get(group[0], RangeOverride()), bounds))
+        scale_groups.append(ScaleGroup.of(group, one, settings, overridden.get(group[0], RangeOverride()), bounds))
     weights = {
         layer.node.name: formats[layer.node].weight_spec(
-            layer, weight_options(recipe, choices.weight_bits.get(layer.node.name))
+            layer, weight_options(settings, choices.weight_bits.get(layer.node.name))
         )
         for layer in layers
         if layer.has_float_weight
@@ -206,21 +206,21 @@ def make_plan(
     return Plan(listed, by_tensor, scale_groups, weights, embeddings, excluded, float_inputs)
 
 
-def activation_format(recipe: Recipe) -> LayerFormat:
+def activation_format(settings: Settings) -> LayerFormat:
     """The format of an activation that no quantized layer reads."""
-    able = (one for one in formats_in(recipe) if one.quantizes_activations)
-    return next(able, target_named(recipe.target).formats["int8"])
+    able = (one for one in settings.formats if one.quantizes_activations)
+    return next(able, target_named(settings.target).formats["int8"])
 
 
-def weight_options(recipe: Recipe, bits: int | None) -> WeightOptions:
+def weight_options(settings: Settings, bits: int | None) -> WeightOptions:
     """What a recipe asks of a weight. `bits` wins over its own width."""
-    flags = recipe.asymmetric, recipe.per_tensor_weights, recipe.full_range_weights
-    return WeightOptions(bits or recipe.weight_bits, *flags, recipe.block_size)
+    flags = settings.asymmetric, settings.per_tensor_weights, settings.full_range_weights
+    return WeightOptions(bits or settings.weight_bits, *flags, settings.block_size)
 
 
-def require_quantized(plan: Plan, recipe: Recipe, label: str) -> Plan:
+def require_quantized(plan: Plan, settings: Settings, label: str) -> Plan:
     """The plan, or an error that says why none of its layers is quantized. Plain FP16 needs none to be."""
-    if any(layer.is_quantized for layer in plan.layers) or not formats_in(recipe)[0].quantizes_weights:
+    if any(layer.is_quantized for layer in plan.layers) or not settings.formats[0].quantizes_weights:
         return plan
     if not plan.layers:
         raise Error(f"nothing in {label} can be quantized: it has no Conv, ConvTranspose, Gemm or MatMul")
@@ -232,17 +232,17 @@ def require_quantized(plan: Plan, recipe: Recipe, label: str) -> Plan:
     )
 
 
-def require_effect(model: Model, recipe: Recipe, plan: Plan) -> None:
+def require_effect(model: Model, settings: Settings, plan: Plan) -> None:
     """Refuse a request about one tensor that the plan could not follow."""
     tensors = model.tensors()
-    for name in (*recipe.quantize_tensor, *(x.tensor for x in recipe.overrides if x.tensor and x.quantize)):
-        refused = any(x.tensor == name and x.quantize is False for x in recipe.overrides)
-        if name not in plan.sites and not refused and (name in recipe.quantize_tensor or tensors[name].inputs):
+    for name in (*settings.quantize_tensor, *(x.tensor for x in settings.overrides if x.tensor and x.quantize)):
+        refused = any(x.tensor == name and x.quantize is False for x in settings.overrides)
+        if name not in plan.sites and not refused and (name in settings.quantize_tensor or tensors[name].inputs):
             raise Error(
                 f"tensor {name!r} cannot get a quantizer: expected a float32 activation that has none yet, and "
                 "whose readers are not all excluded. For a weight, name its layer with --include"
             )
-    for override in recipe.overrides:
+    for override in settings.overrides:
         sets_range = override.method or override.amax or override.activation_bits
         if override.tensor and sets_range and override.quantize is None and override.tensor not in plan.sites:
             raise Error(f"{override.label} has no effect: that is no activation with a quantizer. Add quantize = true")
@@ -289,7 +289,7 @@ def _overridden(choices: UserChoices, sites: Sites, groups: list[list[str]]) -> 
     """The overrides by tensor. An override of one tensor holds for all that share its scale."""
     group_of = {name: group for group in groups for name in group}
     found: dict[str, RangeOverride] = {}
-    for subjects, settings in choices.settings:
+    for subjects, settings in choices.ranges:
         if settings != RangeOverride():
             names = {node.inputs[i].name for node, i in sites if node in subjects or node.inputs[i] in subjects}
             for name in {member for one in names for member in group_of[one]}:

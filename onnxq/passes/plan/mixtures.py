@@ -6,8 +6,8 @@ from onnxq.errors import Error, quoted
 from onnxq.graph.ir import Node
 from onnxq.graph.layers import Layer
 from onnxq.graph.quantizers import dequantizer_of, quantizer_format
-from onnxq.layer_formats.base import LayerFormat, Sites
 from onnxq.targets.base import Target
+from onnxq.targets.formats.base import LayerFormat, Sites
 
 
 def format_for(layer: Layer, wanted: str, target: Target) -> LayerFormat:

@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 from onnxq.errors import Error, nearest
 from onnxq.graph.ir import Constant, Model, Node, Tensor
 from onnxq.graph.layers import LAYER_OPS
-from onnxq.recipe import Override, Recipe
+from onnxq.options.override import Override
+from onnxq.options.settings import Settings
 from onnxq.results.summary import REVERTED
 
 
@@ -32,30 +33,30 @@ class UserChoices:
     tensors: dict[Tensor, bool] = field(default_factory=dict)
     formats: dict[Node, str] = field(default_factory=dict)
     weight_bits: dict[str, int] = field(default_factory=dict)
-    settings: list[tuple[set[Node] | set[Tensor], RangeOverride]] = field(default_factory=list)
+    ranges: list[tuple[set[Node] | set[Tensor], RangeOverride]] = field(default_factory=list)
     """For these tensors, or for the inputs of these nodes, in the recipe's order."""
     reverted: dict[str, str] = field(default_factory=dict)
     """The nodes that go back to float once all is calibrated, each with the reason."""
 
 
-def require_matches(model: Model, recipe: Recipe) -> None:
+def require_matches(model: Model, settings: Settings) -> None:
     """Refuse a pattern or a name that matches nothing, as it is a typing mistake."""
     index = _Index(model)
     ops = {node.op for node in model.nodes()}
-    patterns = [("--exclude", x) for x in recipe.exclude] + [("--include", x) for x in recipe.include]
-    for option, pattern in patterns + [("override nodes", x.nodes) for x in recipe.overrides if x.nodes is not None]:
+    patterns = [("--exclude", x) for x in settings.exclude] + [("--include", x) for x in settings.include]
+    for option, pattern in patterns + [("override nodes", x.nodes) for x in settings.overrides if x.nodes is not None]:
         if not index.nodes(pattern):
             raise Error(f"{option} {pattern!r} matches no node. The nearest names: {nearest(pattern, index.named)}")
-    named_ops = [("--exclude-op", op) for op in recipe.exclude_op]
-    for option, op in named_ops + [("override op", x.op) for x in recipe.overrides if x.op is not None]:
+    named_ops = [("--exclude-op", op) for op in settings.exclude_op]
+    for option, op in named_ops + [("override op", x.op) for x in settings.overrides if x.op is not None]:
         if op not in ops:
             raise Error(f"{option} {op!r} matches no node. The nearest ops in the model: {nearest(op, ops)}")
-    for option, name in named_tensors(recipe):
+    for option, name in named_tensors(settings):
         if name not in index.tensors:
             raise Error(f"{option} {name!r} matches no tensor. The nearest names: {nearest(name, index.tensors)}")
 
 
-def only_matching(model: Model, recipe: Recipe) -> Recipe:
+def only_matching(model: Model, settings: Settings) -> Settings:
     """The recipe without the entries that match nothing in this model, which is a part of the user's."""
     index = _Index(model)
 
@@ -63,61 +64,63 @@ def only_matching(model: Model, recipe: Recipe) -> Recipe:
         return one.tensor in index.tensors or bool(index.of_op(one.op) if one.nodes is None else index.nodes(one.nodes))
 
     return replace(
-        recipe,
-        exclude=list(filter(index.nodes, recipe.exclude)),
-        include=list(filter(index.nodes, recipe.include)),
-        exclude_op=list(filter(index.of_op, recipe.exclude_op)),
-        quantize_tensor=[name for name in recipe.quantize_tensor if name in index.tensors],
-        overrides=list(filter(matches, recipe.overrides)),
+        settings,
+        exclude=list(filter(index.nodes, settings.exclude)),
+        include=list(filter(index.nodes, settings.include)),
+        exclude_op=list(filter(index.of_op, settings.exclude_op)),
+        quantize_tensor=[name for name in settings.quantize_tensor if name in index.tensors],
+        overrides=list(filter(matches, settings.overrides)),
     )
 
 
-def named_tensors(recipe: Recipe) -> list[tuple[str, str]]:
+def named_tensors(settings: Settings) -> list[tuple[str, str]]:
     """Each tensor that the recipe names, after the option that names it."""
-    named = [("override tensor", x.tensor) for x in recipe.overrides if x.tensor is not None]
-    return [("--quantize-tensor", name) for name in recipe.quantize_tensor] + named
+    named = [("override tensor", x.tensor) for x in settings.overrides if x.tensor is not None]
+    return [("--quantize-tensor", name) for name in settings.quantize_tensor] + named
 
 
-def user_choices(model: Model, recipe: Recipe) -> UserChoices:
+def user_choices(model: Model, settings: Settings) -> UserChoices:
     """What the recipe asks of this model.
 
     Flags win over overrides, and a later override over an earlier one. Among flags, the narrower pattern wins.
     """
     choices = UserChoices()
-    if not (recipe.overrides or recipe.include or recipe.exclude or recipe.exclude_op or recipe.quantize_tensor):
+    if not (
+        settings.overrides or settings.include or settings.exclude or settings.exclude_op or settings.quantize_tensor
+    ):
         return choices
     index = _Index(model)
-    for override in (*recipe.overrides, *_flags_as_overrides(index, recipe)):
+    for override in (*settings.overrides, *_flags_as_overrides(index, settings)):
         _apply(override, index, choices)
-    choices.tensors |= {index.tensors[name]: True for name in recipe.quantize_tensor}
+    choices.tensors |= {index.tensors[name]: True for name in settings.quantize_tensor}
     return choices
 
 
-def without_flags(model: Model, recipe: Recipe) -> Recipe:
+def without_flags(model: Model, settings: Settings) -> Settings:
     """The same choices as overrides alone, so that later overrides can win over them."""
-    overrides = [*recipe.overrides, *_flags_as_overrides(_Index(model), recipe)]
-    return replace(recipe, overrides=overrides, include=(), exclude=(), exclude_op=())
+    overrides = [*settings.overrides, *_flags_as_overrides(_Index(model), settings)]
+    return replace(settings, overrides=overrides, include=(), exclude=(), exclude_op=())
 
 
-def _flags_as_overrides(index: "_Index", recipe: Recipe) -> list[Override]:
-    flags = [Override(nodes=pattern, quantize=True) for pattern in recipe.include]
-    flags += [Override(nodes=pattern, quantize=False) for pattern in recipe.exclude]
-    flags += [Override(op=op, quantize=False) for op in recipe.exclude_op]
+def _flags_as_overrides(index: "_Index", settings: Settings) -> list[Override]:
+    flags = [Override(nodes=pattern, quantize=True) for pattern in settings.include]
+    flags += [Override(nodes=pattern, quantize=False) for pattern in settings.exclude]
+    flags += [Override(op=op, quantize=False) for op in settings.exclude_op]
     return sorted(flags, key=lambda x: -len(index.of_op(x.op) if x.nodes is None else index.nodes(x.nodes)))
 
 
 def _apply(override: Override, index: "_Index", choices: UserChoices) -> None:
-    settings = RangeOverride(override.method, override.amax, override.activation_bits)
+    wanted = RangeOverride(override.method, override.amax, override.activation_bits)
     if override.tensor is not None:
         tensors = [index.tensors[override.tensor]] if override.tensor in index.tensors else []
         activations = {tensor for tensor in tensors if not isinstance(tensor, Constant)}
-        choices.settings.append((activations, settings))
+        choices.ranges.append((activations, wanted))
         choices.tensors |= dict.fromkeys(activations, override.quantize) if override.quantize is not None else {}
         # A weight stands for the layers that read it.
         nodes = [x for tensor in tensors if tensor not in activations for x in tensor.readers if x.kind in LAYER_OPS]
     else:
         nodes = index.of_op(override.op) if override.nodes is None else index.nodes(override.nodes)
-        choices.settings.append((set(nodes), settings))
+        choices.ranges.append((set(nodes), wanted))
     if override.format is not None:
         choices.formats |= dict.fromkeys(nodes, override.format)
     if override.weight_bits is not None:

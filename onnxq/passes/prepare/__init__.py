@@ -8,6 +8,7 @@ from onnxq.graph.functions import inline_local_functions
 from onnxq.graph.ir import Model
 from onnxq.graph.shapes import correct_declared_shapes, infer_shapes
 from onnxq.numerics.integer_format import symmetric_integers
+from onnxq.options.settings import Settings
 from onnxq.passes.plan.selection import named_tensors, require_matches
 from onnxq.passes.prepare import fused_ops
 from onnxq.passes.prepare.affine import fold_affine_ops
@@ -18,7 +19,6 @@ from onnxq.passes.prepare.padding import fold_padding
 from onnxq.passes.prepare.quantizers import normalize_quantizers
 from onnxq.passes.prepare.spelling import leave_out_empty_inputs, name_cast_types, write_kernel_shapes
 from onnxq.passes.prepare.widen import widen_half_precision, without_bfloat16
-from onnxq.recipe import Recipe, formats_in
 from onnxq.runtime.session import highest_opset
 from onnxq.targets import target_named
 
@@ -34,17 +34,17 @@ def runnable(source: Model) -> Model:
     return convert_opset(inline_local_functions(source.copy()), opset, "this onnxruntime")
 
 
-def prepare(source: Model, recipe: Recipe, fold: bool = True) -> Model:
+def prepare(source: Model, settings: Settings, fold: bool = True) -> Model:
     """A copy of the model in the form that the passes know. Without `fold`, no arithmetic is reordered."""
-    target = target_named(recipe.target)
+    target = target_named(settings.target)
     model = inline_local_functions(source.copy())
-    require_matches(model, recipe)
+    require_matches(model, settings)
     infer_shapes(model)
     widen_half_precision(model)
     fold_constants(model)
-    normalize_quantizers(model, target, recipe.weights)
-    needed = [symmetric_integers(one.weight_bits or 8).opset for one in (recipe, *recipe.overrides)]
-    needed += [one.least_opset for one in formats_in(recipe)]
+    normalize_quantizers(model, target, settings.weights)
+    needed = [symmetric_integers(one.weight_bits or 8).opset for one in (settings, *settings.overrides)]
+    needed += [one.least_opset for one in settings.formats]
     needed += [fused_ops.LEAST_OPSET] if fused_ops.fused_nodes(model) else []
     opset = min(max(model.opset, target.least_written_opset, *needed), target.opsets[-1], highest_opset())
     if opset != model.opset:
@@ -61,23 +61,23 @@ def prepare(source: Model, recipe: Recipe, fold: bool = True) -> Model:
         fold_constants(model)
     write_kernel_shapes(model)
     correct_declared_shapes(model)
-    with _pinned(model, recipe):
+    with _pinned(model, settings):
         remove_no_ops(model)
         fold_padding(model)
         if fold:
-            fold_affine_ops(model, recipe)
+            fold_affine_ops(model, settings)
     model.tidy()
     return model
 
 
 @contextmanager
-def _pinned(model: Model, recipe: Recipe) -> Iterator[None]:
+def _pinned(model: Model, settings: Settings) -> Iterator[None]:
     """The tensors that the user named count as outputs for a while, so that no folding removes them."""
     tensors = model.tensors()
-    for option, name in named_tensors(recipe):
+    for option, name in named_tensors(settings):
         if name not in tensors:
             raise Error(f"{option} {name!r} is folded into a constant. Name the layer that reads it instead")
-    pinned = [tensors[name] for _, name in named_tensors(recipe) if not tensors[name].is_output]
+    pinned = [tensors[name] for _, name in named_tensors(settings) if not tensors[name].is_output]
     for tensor in pinned:
         tensor.is_output = True
     yield

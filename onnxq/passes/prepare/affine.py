@@ -10,10 +10,10 @@ from onnxq.graph.ir import Model, Node, redirect
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.linear import add_bias, channel_axis, channel_counts, is_linear_map, per_channel, scale_outputs
 from onnxq.numerics.arrays import Array
-from onnxq.recipe import Recipe, formats_in
+from onnxq.options.settings import Settings
 
 
-def fold_affine_ops(model: Model, recipe: Recipe) -> None:
+def fold_affine_ops(model: Model, settings: Settings) -> None:
     """Fold the factors and shifts that follow a Conv, ConvTranspose or Gemm into it."""
     for layer in layers_of(model):
         node = layer.node
@@ -24,7 +24,7 @@ def fold_affine_ops(model: Model, recipe: Recipe) -> None:
             if factor is None and shift is None:
                 break
             if factor is not None:
-                if recipe.per_tensor_weights or formats_in(recipe)[0].weight_axis(layer, layer.weight.ndim) is None:
+                if settings.per_tensor_weights or settings.formats[0].weight_axis(layer, layer.weight.ndim) is None:
                     break
                 scale_outputs(model, layer, factor)
             if shift is not None:

@@ -10,7 +10,7 @@ from onnxq.errors import Error
 from onnxq.graph.ir import Constant, Model, Node, Tensor, redirect
 from onnxq.graph.layers import LAYER_OPS, QUANTIZER_OPS, RANDOM_OPS
 from onnxq.numerics.arrays import Array
-from onnxq.runtime.session import Runtime, Session
+from onnxq.runtime.session import Runtime
 
 _NEVER_FOLDED = (*RANDOM_OPS, *QUANTIZER_OPS, "Dropout", "Constant")
 _FREE_GROWTH_BYTES = 1 << 16
@@ -87,7 +87,7 @@ def _evaluate(model: Model, nodes: list[Node], wanted: list[Tensor]) -> dict[Ten
     if not wanted:
         return {}
     try:
-        values = Session(model.subset(nodes, [], wanted), Runtime(), optimized=False).run({})
+        values = Runtime().open(model.subset(nodes, [], wanted), optimized=False).run({})
     except Error:
         return {}  # folding is only a convenience: running the whole model says what is wrong with it
     return {tensor: values[tensor.name] for tensor in wanted}

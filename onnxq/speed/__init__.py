@@ -1,0 +1,1 @@
+"""Timing one model against another, in onnxruntime or as TensorRT engines."""
