@@ -12,6 +12,7 @@ test: $(VENV)/.tools
 lint: $(VENV)/.tools
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/python .ci/plain_code.py onnxq
 	$(VENV)/bin/mypy onnxq
 	$(VENV)/bin/lint-imports
 

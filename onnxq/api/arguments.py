@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from onnxq.evaluation.user_metric import load_metric, script_of, wanted_extras
 from onnxq.files import PathLike, read_text
 from onnxq.graph.ir import Model
 from onnxq.graph.load import ModelSource, load
-from onnxq.options.validation import require_choice
+from onnxq.options.recipe import Recipe
+from onnxq.options.validation import names_of, require_choice
 from onnxq.passes.prepare.trt_fp8 import with_standard_fp8
 from onnxq.runtime.session import Runtime
 from onnxq.runtime.support import find_types
@@ -30,24 +32,44 @@ def open_model(source: ModelSource, label: str = "the model") -> Model:
     return model
 
 
+def recipe_of(
+    recipe: Recipe | None, output_mask: str | None = None, judge_output: str | Sequence[str] | None = None
+) -> Recipe:
+    """The recipe that was given, or an empty one. The two options that are also keywords of the API win over it."""
+    if not isinstance(recipe, Recipe | None):
+        raise Error(f"recipe: got {type(recipe).__name__}, expected an onnxq.Recipe")
+    recipe = recipe or Recipe()
+    keywords: dict[str, Any] = {"output_mask": output_mask, "judge_output": judge_output}
+    given = {option: value for option, value in keywords.items() if value}
+    return replace(recipe, **given) if given else recipe
+
+
 def criteria_of(
     labels: Any,
     output_mask: str | None,
     metric: Metric | PathLike | None,
     task: str | None,
-    judge_output: Sequence[str],
+    judge_output: str | Sequence[str] | None,
 ) -> Criteria:
     """The criteria that the API's keywords stand for, with the labels read and the metric loaded."""
-    require_choice("task", task or "auto", TASK_NAMES)
+    task = task or "auto"
+    require_choice("task", task, TASK_NAMES)
     files = paths_among(labels)
     if isinstance(metric, str | os.PathLike):
-        files, metric = [*files, script_of(metric)[0]], load_metric(metric)
+        script, _ = script_of(metric)
+        files.append(script)
+        metric = load_metric(metric)
     if metric is not None:
         if not callable(metric):
             raise Error(f"metric: got {type(metric).__name__}, expected a function of two lists of outputs")
-        wanted_extras(metric)
+        wanted_extras(metric)  # it refuses a function with the wrong parameters
     return Criteria(
-        None if labels is None else read_labels(labels), output_mask, metric, files, task or "auto", judge_output
+        labels=None if labels is None else read_labels(labels),
+        output_mask=output_mask,
+        metric=metric,
+        label_files=files,
+        task=task,
+        judged_outputs=names_of("judge_output", judge_output),
     )
 
 
@@ -63,4 +85,6 @@ def read_scales(source: PathLike | dict[str, Any]) -> Table:
     if is_flatbuffer(Path(source)):
         return read_flatbuffer(Path(source))
     text = read_text(Path(source), "a scale table or a TensorRT calibration cache", LARGEST_BYTES)
-    return (parse_table if text.lstrip()[:1] in ("{", "[") else parse_cache)(text, Path(source))
+    if text.lstrip().startswith(("{", "[")):
+        return parse_table(text, Path(source))
+    return parse_cache(text, Path(source))

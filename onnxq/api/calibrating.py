@@ -30,8 +30,9 @@ def calibrate(
         raise Error(f"shard: got {shard!r}, expected I and N, with I from 1 to N")
     runtime = Runtime.named(provider, op_library)
     source = Cut.of(open_model(model), runtime).front
+    index, count = shard
     with open_executor(runtime, scheduler) as executor:
-        return gather_stats(source, data, executor, all_tensors, *shard)
+        return gather_stats(source, data, executor, all_tensors, index, count)
 
 
 def merge(stats: Sequence[PathLike | SavedStatistics]) -> SavedStatistics:

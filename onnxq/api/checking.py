@@ -36,13 +36,14 @@ def check(
     require_fitting(source, shapes or {})
     if build and not rules.is_tensorrt:
         raise Error(f"--build tries TensorRT, and the target is {rules.name}. Drop --build, or give --target tensorrt")
-    findings, (counts, weighted) = findings_of(source, rules), count_layers(source)
+    findings = findings_of(source, rules)
+    counts, weighted = count_layers(source)
     hardware = rules.hardware_for(quantizer_formats(source))
     result = CheckResult(rules.name, findings, counts.get("int8", 0), weighted, layer_formats=counts, hardware=hardware)
     if not build:
         return result
     tried = try_build(source, shapes or {}, gpu or DEFAULT_GPU)
     if tried.built and rules.name == "tensorrt":  # the parser itself knows its ops best
-        findings = [replace(one, severity="warning") if one.rule == "op" else one for one in findings]
+        findings = [replace(found, severity="warning") if found.rule == "op" else found for found in findings]
     findings = sorted([*tried.findings, *findings], key=lambda finding: finding.severity)
     return replace(result, findings=findings, built=tried.built, kernels=tried.kernels)

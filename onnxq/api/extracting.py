@@ -63,7 +63,8 @@ def _is_text(path: Path) -> bool:
 
 def _from_model(source: ModelSource) -> tuple[Table, list[Path]]:
     model = for_inspection(open_model(source))
-    rows, metadata = existing_rows(model), read_metadata(model)
+    rows = existing_rows(model)
+    metadata = read_metadata(model)
     if not rows:
         raise Error(f"{model.label}: got a model with no Q/DQ scales, expected a quantized one. Run `onnxq quantize`")
     recipe = {"target": metadata["target"]} if "target" in metadata else {}

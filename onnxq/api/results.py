@@ -1,7 +1,6 @@
 """The API's results that can also save themselves or make their HTML report."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,10 +22,10 @@ from onnxq.files import (
 )
 from onnxq.graph.save import model_writers
 from onnxq.graph.to_proto import to_proto
-from onnxq.options.recipe import Recipe, recipe_json
-from onnxq.options.toml import recipe_text
-from onnxq.options.written import is_as_written
-from onnxq.pipeline.jobs import Outcome
+from onnxq.options.recipe import Recipe, given_options, lists_every_option
+from onnxq.options.settings import Settings, options_json
+from onnxq.options.toml import is_as_written, recipe_text
+from onnxq.pipeline.quantize import Outcome
 from onnxq.report.html import quantization_page
 from onnxq.report.terminal import summary_text
 from onnxq.results.comparison import Comparison
@@ -41,13 +40,14 @@ class Quantized(Printed):
     """A quantized model with its scale table and summary, as `quantize` returns it."""
 
     def __init__(self, outcome: Outcome, files_read: Sequence[Path]) -> None:
-        self._outcome, self._model = outcome, outcome.finished.model
+        self._details = outcome.details
+        self._model = outcome.model
         self.files_read = list(files_read)
         """The files that `save` neither replaces nor removes."""
-        self.table: dict[str, Any] = outcome.finished.table.to_json()
+        self.table: dict[str, Any] = outcome.table.to_json()
         """The scale table, as its JSON file holds it."""
         self.summary: Summary = outcome.summary
-        self.recipe = outcome.budget_recipe
+        self.recipe = outcome.recipe
         """After a budget or `tune`: the recipe that gives the same model with no search."""
 
     @property
@@ -65,38 +65,51 @@ class Quantized(Printed):
 
     def to_html(self, path: PathLike | None = None) -> str:
         """The report. With `path`, it is also written there."""
-        return _written(
-            quantization_page(self._model.name, self.summary, self._outcome.details()), path, self.files_read
-        )
+        page = quantization_page(self._model.name, self.summary, self._details())
+        return _written(page, path, self.files_read)
 
     def save(self, path: PathLike, *, json: PathLike | None = None, html: PathLike | None = None) -> SavedFiles:
         """Write the model with its scale table, a budget's recipe and any reports. They appear whole or not at all."""
         summary = self.summary
-        path = file_path(path, beside(Path(self._model.name), f".{summary.format}.onnx").name)
-        weights = model_writers(self._model, path)
-        others = [(beside(path, ".scales.json"), bytes_writer(table_bytes(self.table)))]
+        default_name = beside(Path(self._model.name), f".{summary.format}.onnx").name
+        path = file_path(path, default_name)
         recipe_path = beside(path, ".recipe.toml")
+        model_files = model_writers(self._model, path)
+        others = [(beside(path, ".scales.json"), bytes_writer(table_bytes(self.table)))]
         if self.recipe is not None:
-            others.append((recipe_path, text_writer(recipe_text(recipe_json(self.recipe)))))
-        others += [] if json is None else [(Path(json), json_writer(summary.to_json()))]
-        others += [] if html is None else [(Path(html), text_writer(self.to_html()))]
-        written = [*weights, *(other for other, _ in others)]
+            others.append((recipe_path, text_writer(recipe_text(options_json(self.recipe)))))
+        if json is not None:
+            others.append((Path(json), json_writer(summary.to_json())))
+        if html is not None:
+            others.append((Path(html), text_writer(self.to_html())))
+        written = [*model_files, *(other for other, _ in others)]
         require_writable(written, self.files_read)
-        write_together(weights | dict(others))
-        warnings = [] if self.recipe is not None or recipe_path in written else self._retire(recipe_path)
-        size, source_size = (sum(file.stat().st_size for file in files) for files in (weights, self._model.files))
-        usage = target_named(summary.target).usage(path, self._model)
-        return SavedFiles(path, [file for file in written if file != path], size, source_size, usage, warnings)
+        write_together(model_files | dict(others))
+        warnings = [] if recipe_path in written else self._remove_outdated_recipe(recipe_path)
+        return SavedFiles(
+            path,
+            [file for file in written if file != path],
+            size=sum(file.stat().st_size for file in model_files),
+            source_size=sum(file.stat().st_size for file in self._model.files),
+            usage=target_named(summary.target).usage(path, self._model),
+            warnings=warnings,
+        )
 
-    def _retire(self, path: Path) -> list[str]:
+    def _remove_outdated_recipe(self, path: Path) -> list[str]:
         """Remove the recipe of an earlier model of this name. One that the user wrote or gave stays, with a warning."""
-        with suppress(Error):
-            if not path.is_file() or recipe_json(Recipe.load(path)) == self.table["recipe"]:
-                return []
+        if not path.is_file() or self._is_rebuilt_by(path):
+            return []
         if is_among(path, self.files_read) or not is_as_written(path):
             return [f"{path} alone does not rebuild this model"]
         path.unlink()
         return []
+
+    def _is_rebuilt_by(self, recipe_path: Path) -> bool:
+        try:
+            recipe = Recipe.load(recipe_path)
+        except Error:
+            return False
+        return lists_every_option(recipe) and Settings(**given_options(recipe)).to_json() == self.table["recipe"]
 
 
 class _Reported:

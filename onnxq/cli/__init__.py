@@ -16,7 +16,8 @@ from onnxq.cli.scales import calibrate, merge, strip, table
 from onnxq.cli.supervisor import STOP_SIGNALS, supervised
 from onnxq.errors import printable
 
-_INTERRUPTED, _TERMINATED = 130, 143
+_INTERRUPTED = 130
+_TERMINATED = 143
 
 
 class _Terminated(KeyboardInterrupt):
@@ -25,8 +26,8 @@ class _Terminated(KeyboardInterrupt):
 
 def _stop(number: int, _: object) -> None:
     # A signal to the whole group comes again from the supervisor, and must not cut the cleaning up short.
-    for one in STOP_SIGNALS:
-        signal.signal(one, lambda *_: None)
+    for stop_signal in STOP_SIGNALS:
+        signal.signal(stop_signal, lambda *_: None)
     raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
 
@@ -39,7 +40,8 @@ class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
-                context.call_on_close(partial(signal.signal, number, signal.signal(number, _stop)))
+                earlier_handler = signal.signal(number, _stop)
+                context.call_on_close(partial(signal.signal, number, earlier_handler))
         try:
             load_scipy_while_there_is_room()
             return super().invoke(context)

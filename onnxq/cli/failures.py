@@ -7,13 +7,15 @@ from pathlib import Path
 from onnxq.errors import Breakdown, BudgetNotMet, Error, memory_failure, one_line
 from onnxq.files import FULL_DISK
 
-FAILED, WRONG_INPUT, BROKE_DOWN = 1, 2, 3
+FAILED = 1
+WRONG_INPUT = 2
+BROKE_DOWN = 3
 LESS_MEMORY = "Free some memory, use a smaller --batch-size, or run it on a larger machine"
 _PACKAGE = Path(__file__).parent.parent
 
 
 def explained(failure: Exception) -> tuple[str, int]:
-    """The message and the status. Memory comes first, as a refusal may only be what its lack looked like."""
+    """The message and the status. A lack of memory is looked for first, as it can surface as any other error."""
     if cause := memory_failure(failure):
         return f"memory ran out ({cause}). {LESS_MEMORY}", BROKE_DOWN
     if isinstance(failure, BudgetNotMet):

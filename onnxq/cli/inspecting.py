@@ -104,7 +104,7 @@ def plan(model: Path, json_path: Path | None, **options: Any) -> None:
 def sensitivity(model: Path, json_path: Path | None, html_path: Path | None, **options: Any) -> None:
     """Rank layers by the output error when only that one is quantized."""
     shared.require_outputs(options, [json_path, html_path], model)
-    result = onnxq.sensitivity(model, **shared.job_arguments(options, "rank_by"))
+    result = onnxq.sensitivity(model, recipe=shared.recipe_of(options), **shared.job_arguments(options, "rank_by"))
     pages = {} if html_path is None else {html_path: result.to_html()}
     _report(result, str(result), json_path, pages)
 

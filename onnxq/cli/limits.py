@@ -10,7 +10,7 @@ _ROOM_BYTES = 96 << 20  # for its libraries, and the buffer of one thread
 
 
 def load_scipy_while_there_is_room() -> None:
-    """Do so under a limit such as `ulimit -v`. Without one, it loads on first use, as that is slow."""
+    """Import SciPy now if memory has a limit, such as `ulimit -v`. Otherwise that slow import waits for its use."""
     if sys.platform != "linux" or "scipy.special" in sys.modules:
         return
     import resource

@@ -13,8 +13,8 @@ from onnxq.data.options import PREPROCESSING, Data
 from onnxq.errors import Error
 from onnxq.evaluation.task_names import TASK_NAMES
 from onnxq.files import file_path, require_writable
-from onnxq.options.override import METHODS
-from onnxq.options.recipe import KL_VARIANTS, REFINEMENTS, WEIGHT_SCALES, Recipe
+from onnxq.options.recipe import Recipe
+from onnxq.options.validation import KL_VARIANTS, METHODS, REFINEMENTS, WEIGHT_SCALES
 from onnxq.targets import TARGETS
 from onnxq.targets.formats import FORMATS
 
@@ -37,7 +37,8 @@ class Numbers(click.ParamType):  # type: ignore[type-arg]
     """An option of one or more numbers, such as 0.5, or 0.485,0.456,0.406, or 480x640."""
 
     def __init__(self, kind: type, name: str) -> None:
-        self._kind, self.name = kind, name
+        self._kind = kind
+        self.name = name
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[Any, ...]:
         try:
@@ -187,7 +188,9 @@ def _files_read(options: Options, models: Iterable[Path]) -> list[Path]:
 
     named = [options.get(key) for key in ("labels", "stats", "scales", "recipe")]
     files = [path for path in (*named, *options.get("op_library", ())) if path is not None]
-    files += [script_of(options["metric"])[0]] if options.get("metric") else []
+    if options.get("metric"):
+        script, _ = script_of(options["metric"])
+        files.append(script)
     for data in filter(None, (data_of(options, key) for key in ("data", "eval_data"))):
         if data.tokenizer is None:
             files += open_source(data, [], files).files
@@ -197,6 +200,6 @@ def _files_read(options: Options, models: Iterable[Path]) -> list[Path]:
 
 
 def job_arguments(options: Options, *names: str) -> Options:
-    """The samples, the recipe and the runtime of `quantize` and `sensitivity`, and these other options."""
-    given = {"data": data_of(options), "recipe": recipe_of(options), "eval_data": data_of(options, "eval_data")}
+    """The samples and the runtime of `quantize` and `sensitivity`, and these other options."""
+    given = {"data": data_of(options), "eval_data": data_of(options, "eval_data")}
     return given | picked(options, "stats", "labels", "task", "metric", *RUNNING, *names)

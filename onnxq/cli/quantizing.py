@@ -10,6 +10,7 @@ import onnxq
 from onnxq.cli import options as shared
 from onnxq.cli.help import GroupedCommand
 from onnxq.files import beside, file_path
+from onnxq.options.settings import Settings
 
 
 @click.command(cls=GroupedCommand)
@@ -41,11 +42,13 @@ def quantize(model: Path, place: str | None, json_path: Path | None, html_path: 
         default = beside(model, f".{layer_format}.onnx")
         return file_path(place, default.name) if place else default
 
-    output = output_for(shared.recipe_of(options).format)
-    has_recipe = options["tune"] or any(options[gate] is not None for gate in shared.GATES)
-    extras = [beside(output, ".scales.json"), beside(output, ".recipe.toml") if has_recipe else None]
+    recipe = shared.recipe_of(options)
+    output = output_for(recipe.format or Settings.format)
+    writes_recipe = options["tune"] or any(options[gate] is not None for gate in shared.GATES)
+    extras = [beside(output, ".scales.json"), beside(output, ".recipe.toml") if writes_recipe else None]
     shared.require_outputs(options, [output, *extras, json_path, html_path], model)
-    result = onnxq.quantize(model, **shared.job_arguments(options, "scales", "tune", "min_verdict", *shared.GATES))
+    arguments = shared.job_arguments(options, "scales", "tune", "min_verdict", *shared.GATES)
+    result = onnxq.quantize(model, recipe=recipe, **arguments)
     result.files_read += paths_among(options["recipe"])
     output = output_for(result.summary.format)  # a table or a quantized source may have decided it
     saved = result.save(output, json=json_path, html=html_path)

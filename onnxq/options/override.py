@@ -1,14 +1,15 @@
 """Options for single nodes, ops and tensors."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from onnxq.errors import Error, quoted
 from onnxq.options import validation
-from onnxq.targets.formats import FORMATS
 
-METHODS = ("auto", "kl", "percentile", "mse", "max", "global")
+_SUBJECTS = ("nodes", "op", "tensor")
+SETTINGS = ("quantize", "format", "method", "amax", "weight_bits", "activation_bits")
+"""What an override can set."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,37 +32,36 @@ class Override:
 
     def __post_init__(self) -> None:
         validation.make_plain(self)
-        subjects = [value for value in (self.nodes, self.op, self.tensor) if value is not None]
+        subjects = [getattr(self, key) for key in _SUBJECTS if getattr(self, key) is not None]
         if len(subjects) != 1 or not isinstance(subjects[0], str):
             raise Error(f"override: got {quoted(subjects)}, expected one name, under `nodes`, `op` or `tensor`")
-        settings = (self.quantize, self.format, self.method, self.amax, self.weight_bits, self.activation_bits)
-        if all(value is None for value in settings):
+        if not self.settings:
             raise Error(
                 f"{self.label} sets nothing. Add quantize, format, method, amax, weight_bits or activation_bits"
             )
-        validation.require_switch("after_calibration", self.after_calibration)
-        if self.quantize is not None:
-            validation.require_switch("quantize", self.quantize)
-        if self.format is not None:
-            validation.require_choice("format", self.format, FORMATS)
-            if self.quantize is False:
-                raise Error(f"format: {self.label} has it beside quantize = false. Drop one of the two")
-        if self.method is not None:
-            validation.require_choice("method", self.method, METHODS)
-        if self.amax is not None:
-            validation.require_range("amax", self.amax)
-        for option in ("weight_bits", "activation_bits"):
-            if getattr(self, option) is not None:
-                validation.require_bits(option, getattr(self, option))
+        validation.require_valid({"after_calibration": self.after_calibration, **self.settings})
+        if self.format is not None and self.quantize is False:
+            raise Error(f"format: {self.label} has it beside quantize = false. Drop one of the two")
         if self.after_calibration and (self.quantize is not False or self.tensor is not None):
             raise Error(f"{self.label}: after_calibration goes only with `nodes` or `op`, and quantize = false")
         if self.reason is not None and not (self.after_calibration and isinstance(self.reason, str)):
             raise Error(f"{self.label}: got the reason {self.reason!r}, expected text, and after_calibration = true")
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """What it sets, by name."""
+        return {key: getattr(self, key) for key in SETTINGS if getattr(self, key) is not None}
+
+    @property
     def label(self) -> str:
-        key = next(key for key in ("nodes", "op", "tensor") if getattr(self, key) is not None)
+        """How messages name it."""
+        key = next(key for key in _SUBJECTS if getattr(self, key) is not None)
         return f"the override for {key} = {getattr(self, key)!r}"
+
+    def to_json(self) -> dict[str, Any]:
+        """Its fields, without those at their default."""
+        given = [field.name for field in fields(self) if getattr(self, field.name) is not field.default]
+        return {name: getattr(self, name) for name in given}
 
 
 def override_of(entry: Any) -> Override:

@@ -31,7 +31,7 @@ class Cut:
 
     source: Model
     front: Model
-    """What onnxruntime can run, with no BF16. What the boundaries read are outputs of it."""
+    """The part that onnxruntime can run, with no BF16. The tensors that the boundaries read are among its outputs."""
     rest: Model | None = None
     ops: tuple[str, ...] = ()
     """The kinds of the boundary nodes."""
@@ -39,13 +39,16 @@ class Cut:
     @staticmethod
     def of(source: Model, runtime: Runtime) -> "Cut":
         model = without_bfloat16(source)
-        model = inline_local_functions(model.copy()) if _calls_custom_ops(model) else model
+        if _calls_custom_ops(model):
+            model = inline_local_functions(model.copy())
         find_types(model, runtime)  # also inside functions, and of the ops that a library holds
-        if not (ops := tuple(unsupported_ops(model, runtime))):
+        ops = tuple(unsupported_ops(model, runtime))
+        if not ops:
             return Cut(source, model)
         model = model.copy()
         infer_shapes(model)
-        front, rest = (part(model, lambda node: node.kind in ops) for part in (before, onwards))
+        front = before(model, lambda node: node.kind in ops)
+        rest = onwards(model, lambda node: node.kind in ops)
         if not any(node.kind in COMPUTE_OPS or node.domain for node in front.nodes()):
             raise Error(
                 f"onnxruntime cannot run {quoted(ops)} in {source.label}, and no layer comes before it. Give the "
@@ -66,25 +69,30 @@ class Cut:
     @property
     def later_layers(self) -> list[LayerSummary]:
         """The layers that no sample reaches."""
+        if self.rest is None:
+            return []
         reason = f"it comes after {quoted(self.ops)}, which onnxruntime cannot run"
-        nodes = [node for node in self.rest.nodes() if node.kind in COMPUTE_OPS] if self.rest else []
-        weighted = [node.kind in LAYER_OPS and as_layer(node).weight_index is not None for node in nodes]
-        return [LayerSummary(x.name, x.op, is_so, False, reason) for x, is_so in zip(nodes, weighted, strict=True)]
+        layers = []
+        for node in self.rest.nodes():
+            if node.kind in COMPUTE_OPS:
+                weighted = node.kind in LAYER_OPS and as_layer(node).weight_index is not None
+                layers.append(LayerSummary(node.name, node.op, weighted, int8=False, float_reason=reason))
+        return layers
 
-    def recipe_for_front(self, settings: Settings) -> tuple[Settings, list[str]]:
-        """The recipe without what only names the rest, and a warning if that asked for anything but float."""
+    def settings_for_front(self, settings: Settings) -> tuple[Settings, list[str]]:
+        """The settings without the names that are only in the rest, and a warning for each that was to be quantized."""
         if self.rest is None:
             return settings, []
         require_matches(inline_local_functions(self.source.copy()), settings)
         kept = only_matching(self.front, settings)
-        wishes = [
-            x for x in (*settings.include, *settings.quantize_tensor) if x not in (*kept.include, *kept.quantize_tensor)
-        ]
-        wishes += [x.label for x in settings.overrides if x not in kept.overrides and x.quantize is not False]
-        return kept, [f"{wish} does nothing: it comes after {quoted(self.ops)}" for wish in wishes]
+        unreached = [pattern for pattern in settings.include if pattern not in kept.include]
+        unreached += [name for name in settings.quantize_tensor if name not in kept.quantize_tensor]
+        dropped = [override for override in settings.overrides if override not in kept.overrides]
+        unreached += [override.label for override in dropped if override.quantize is not False]
+        return kept, [f"{name} does nothing: it comes after {quoted(self.ops)}" for name in unreached]
 
     def has_rest_of(self, other: "Cut") -> bool:
-        """Whether both models are the same from their boundaries on, as they are where onnxq made one of the other."""
+        """Whether both models are the same from their boundaries on. They are if onnxq made one from the other."""
         if self.rest is None or other.rest is None:
             return self.rest is other.rest
         opset = other.rest.opset
@@ -107,7 +115,8 @@ class Cut:
 
 def _at_opset(rest: Model, opset: int) -> Model:
     rest = rest.copy()
-    rest = rest if rest.opset == opset else convert_opset(rest, opset, "the part before it")
+    if rest.opset != opset:
+        rest = convert_opset(rest, opset, "the part before it")
     write_kernel_shapes(rest)
     return rest
 
@@ -128,4 +137,6 @@ def _calls_custom_ops(model: Model) -> bool:
     """Whether a local function may hide a boundary."""
     functions = {(function.domain, function.name) for function in model.header.functions}
     inner = (node for function in model.header.functions for node in function.node)
-    return any((x.domain, x.op_type) not in functions and not defs.has(x.op_type, x.domain) for x in inner)
+    return any(
+        (node.domain, node.op_type) not in functions and not defs.has(node.op_type, node.domain) for node in inner
+    )

@@ -1,1 +1,1 @@
-"""The jobs from end to end: quantize, rank layers, gather statistics."""
+"""The jobs from end to end, each in the file of its name, and their stages. Start reading at `quantize.py`."""

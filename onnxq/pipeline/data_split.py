@@ -1,30 +1,30 @@
 """Dividing the user's samples into those that calibrate and those that judge."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from onnxq.data.batch import Batch
 from onnxq.data.samples import FEW, Samples, Selection, spread
 from onnxq.evaluation.criteria import Criteria
 from onnxq.evaluation.evaluator import Evaluator
-from onnxq.evaluation.stress import StressSource
 from onnxq.graph.ir import Model
-from onnxq.options.recipe import Recipe
+from onnxq.options.settings import Settings
 from onnxq.passes.prepare import runnable
+from onnxq.pipeline.request import Request
 from onnxq.runtime.executor import CalibrationData, Executor
 from onnxq.runtime.opening import open_samples
 
-_ONE_IN, _MOST_SET_ASIDE = 8, 64
-_ONE_IN_FEW, _LEAST_SET_ASIDE = 4, 6  # of little data a larger share is set aside, or no figure would be honest
-_MOST_STRESSED, _MOST_GROWN = 256, 128
-_FOR_RESCUE = 16
+_SET_ASIDE_ONE_IN = 8
+_MOST_SET_ASIDE = 64
+# Of little data a larger share is set aside, or no figure would be honest.
+_LEAST_SET_ASIDE = 6
+_AT_MOST_ONE_IN = 4
+_RUNS_FOR_RESCUE = 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DataSplit:
     """The samples, by what they are used for. Each is None where there are none for that."""
 
@@ -32,136 +32,123 @@ class DataSplit:
     """The FP32 model, in a form that runs."""
     calibration: CalibrationData | None
     evaluation: Samples | None
+    checker: Evaluator | None
+    """The samples that the result is judged on. Of a stream that is read only once, it has just the first two."""
     tuning: Evaluator | None
     """For refinement. It never holds the evaluation samples, which so stay a fair test."""
-    first: Evaluator | None
-    """The samples that can be judged on before calibration starts."""
-    is_first_final: bool
-    """Not so for a stream that is read only once: its samples are drawn as calibration goes by."""
     executor: Executor
-    files: Sequence[Path]
-    _opened: dict[int, Evaluator] = field(default_factory=dict)
-
-    @cached_property
-    def evaluator(self) -> Evaluator | None:
-        """For the summary, rankings and budgets. Ask for it after calibration, which a stream must go through first."""
-        if self.first is None:
-            return None
-        chosen = self.first
-        if not self.is_first_final and self.calibration is not None:
-            chosen = Evaluator.of(
-                self.source, self.calibration.samples.few(), chosen.runtime, chosen.criteria, chosen.origin
-            )
-        is_rereadable = self.calibration is not None and self.calibration.samples.can_repeat
-        is_bounded = any(samples.holds_images or samples.state for samples in self.sources)
-        batches = self._spread() if is_rereadable and self.evaluation is None else chosen.batches()
-        return chosen if is_bounded else chosen.with_stress(self.source, StressSource(batches))
+    files: list[Path]
+    _spread_evaluators: dict[int, Evaluator] = field(default_factory=dict)
 
     @property
     def sources(self) -> list[Samples]:
-        return [x for x in (self.calibration.samples if self.calibration else None, self.evaluation) if x is not None]
+        """The calibration samples, and then the evaluation samples."""
+        calibration = [self.calibration.samples] if self.calibration else []
+        evaluation = [] if self.evaluation is None else [self.evaluation]
+        return calibration + evaluation
 
     @property
     def sets_aside(self) -> bool:
+        """Whether some of the calibration data is kept out of calibration."""
         return self.calibration is not None and bool(self.calibration.selection.without)
 
+    @property
+    def can_reread(self) -> bool:
+        """Whether there is calibration data, and it can be read more than once."""
+        return self.calibration is not None and self.calibration.samples.can_repeat
+
     def set_aside(self) -> Iterable[Batch]:
+        """The batches that are kept out of calibration."""
         assert self.calibration is not None
         return self.calibration.samples.selected(Selection(sorted(self.calibration.selection.without)))
 
-    def wider(self, most: int) -> Evaluator | None:
-        """A second opinion, from up to `most` runs of all the data. None where it could add nothing."""
-        first = self.evaluator
-        if first is None or self.evaluation is not None or (more := self._of_all_data(most)) is None:
-            return None
-        return replace(more, criteria=replace(first.criteria, metric=None), task=first.task, stress=first.stress)
-
-    def growing(self) -> Evaluator | None:
-        """A second opinion that costs only as far as it is read. Each stretch of it is from all over the data."""
-        first = self.evaluator
-        if first is None or self.evaluation is not None or not (samples := self.sources[0]).can_repeat:
-            return None
-        known = {batch.first for batch in first.batches()}
-        runs = spread(samples.run_count(), _MOST_GROWN, seed=1)
-        stretches = (samples.selected(Selection(runs[start::_ONE_IN])) for start in range(min(_ONE_IN, len(runs))))
-        others = (batch for batch in chain.from_iterable(stretches) if batch.first not in known)
-        return first.followed_by(self.source, others)
-
-    def for_rounding(self, most: int | None) -> Evaluator | None:
-        """What FP16's rounding is measured on: up to `most` runs of all the data, or with None only a few.
-
-        Evaluation samples serve only where there are no others, so that they stay a fair test.
-        """
-        if most is not None and (more := self._of_all_data(most)) is not None:
-            return more
-        if self.tuning is not None:
-            return self.tuning
-        if self.evaluation is not None and (more := self._of_all_data(FEW)) is not None:
-            return more
-        return None if self.evaluator is None else self.evaluator.only_sqnr()
-
-    def more_for_rescue(self) -> Evaluator | None:
-        """Samples of all the calibration data to measure harm on, if fewer than that are set aside."""
-        set_aside = len(self.calibration.selection.without) if self.calibration else 0
-        if self.tuning is None or not 0 < set_aside < _FOR_RESCUE:
-            return None
-        return self._of_all_data(_FOR_RESCUE)
-
-    def require_label_count(self) -> None:
-        """Check the labels against the calibration data, if they belong to it, once that has been read."""
-        if self.calibration is not None and self.first is not None and self.evaluation is None:
-            self.first.criteria.require_label_count(self.calibration.samples)
-
-    def _of_all_data(self, most: int) -> Evaluator | None:
-        """Up to `most` runs of the calibration data, with those set aside, unless it can be read only once."""
-        if self.calibration is None or self.first is None or not self.calibration.samples.can_repeat:
-            return None
-        count = min(most, self.calibration.samples.run_count())
-        if count not in self._opened:
-            criteria = self.first.criteria.only_mask()
-            self._opened[count] = Evaluator.of(
-                self.source, self._spread(count), self.first.runtime, criteria, "calibration"
-            )
-        return self._opened[count]
-
-    def _spread(self, most: int = _MOST_STRESSED) -> Iterable[Batch]:
+    def spread_batches(self, most: int) -> Iterable[Batch]:
+        """Up to `most` runs from all over the calibration data, those set aside included."""
         samples = self.sources[0]
         return samples.selected(Selection(spread(samples.run_count(), most, seed=1)))
 
+    def spread_evaluator(self, most: int) -> Evaluator | None:
+        """An evaluator of `spread_batches`, if the data can be read again. FP32 runs once for each count of runs."""
+        if self.checker is None or not self.can_reread:
+            return None
+        count = min(most, self.sources[0].run_count())
+        if count not in self._spread_evaluators:
+            batches = self.spread_batches(count)
+            criteria = self.checker.criteria.only_mask()
+            evaluator = Evaluator.of(self.source, batches, self.checker.runtime, criteria, "calibration")
+            self._spread_evaluators[count] = evaluator
+        return self._spread_evaluators[count]
 
-def split_data(
-    source: Model, recipe: Recipe, data: Any, eval_data: Any, criteria: Criteria, executor: Executor, searching: bool
-) -> DataSplit:
-    """Open the samples, and run FP32 on those that judge. A search is never judged on samples that calibrate."""
-    calibration = evaluation = tuning = first = None
-    source, runtime, refining = runnable(source), executor.runtime, recipe.refine != "none"
-    is_final = eval_data is not None
-    if data is not None:
-        sets_aside = refining or recipe.set_aside or (searching and eval_data is None)
-        samples = open_samples(data, source, runtime, sets_aside or recipe.all_tensors, criteria.label_files)
-        criteria = replace(criteria, state=tuple(samples.state.values()))
-        is_final = is_final or samples.can_repeat
-        if sets_aside:
-            judged, selection = _set_aside(samples)
-        else:
-            judged, selection = samples.few() if samples.can_repeat else samples.peek(2), Selection()
-        calibration = CalibrationData(samples, selection, executor)
-        if refining or eval_data is None:
+    def more_for_rescue(self) -> Evaluator | None:
+        """Samples of all the calibration data to measure each layer's harm on, if too few are set aside for that."""
+        if self.calibration is None or self.tuning is None:
+            return None
+        if 0 < len(self.calibration.selection.without) < _RUNS_FOR_RESCUE:
+            return self.spread_evaluator(_RUNS_FOR_RESCUE)
+        return None
+
+
+def split_data(source: Model, settings: Settings, request: Request, needs_held_out: bool) -> DataSplit:
+    """Open the samples, and run FP32 on those that judge.
+
+    `needs_held_out` is for a budget or a ranking, which must not be judged on samples that calibrate.
+    """
+    source = runnable(source)
+    runtime = request.executor.runtime
+    criteria = replace(request.criteria, output_mask=settings.output_mask, judged_outputs=settings.judge_output)
+    files = list(criteria.label_files)
+    has_eval_data = request.eval_data is not None
+    is_refined = settings.refine != "none"
+    calibration = evaluation = checker = tuning = None
+    if request.data is not None:
+        sets_aside = is_refined or settings.set_aside or (needs_held_out and not has_eval_data)
+        is_read_again = sets_aside or settings.all_tensors
+        samples = open_samples(request.data, source, runtime, is_read_again, criteria.label_files)
+        criteria = _with_state_of(samples, criteria)
+        judged, selection = _set_aside(samples) if sets_aside else _judged_in_place(samples)
+        calibration = CalibrationData(samples, selection, request.executor)
+        files += samples.files
+        if is_refined or not has_eval_data:
             origin = "set aside" if selection.without else "calibration"
-            own = criteria if eval_data is None else replace(criteria.only_mask(), task=criteria.task)
-            first = Evaluator.of(source, judged, runtime, own, origin)
-            tuning = first.only_sqnr()
-    if eval_data is not None:
-        evaluation = open_samples(eval_data, source, runtime, False, criteria.label_files)
-        criteria = replace(criteria, state=(*criteria.state, *evaluation.state.values()))
-        first = Evaluator.of(source, evaluation, runtime, criteria, "evaluation")
+            # The labels and the user's metric belong to the evaluation samples, if there are any.
+            own_criteria = replace(criteria.only_mask(), task=criteria.task) if has_eval_data else criteria
+            checker = Evaluator.of(source, judged, runtime, own_criteria, origin)
+            tuning = checker.only_sqnr()
+    if has_eval_data:
+        evaluation = open_samples(request.eval_data, source, runtime, False, criteria.label_files)
+        criteria = _with_state_of(evaluation, criteria)
+        checker = Evaluator.of(source, evaluation, runtime, criteria, "evaluation")
         criteria.require_label_count(evaluation)
-    files = [
-        *criteria.label_files,
-        *(calibration.samples.files if calibration else ()),
-        *(evaluation.files if evaluation else ()),
-    ]
-    return DataSplit(source, calibration, evaluation, tuning, first, is_final, executor, files)
+        files += evaluation.files
+    return DataSplit(
+        source=source,
+        calibration=calibration,
+        evaluation=evaluation,
+        checker=checker,
+        tuning=tuning,
+        executor=request.executor,
+        files=files,
+    )
+
+
+def _with_state_of(samples: Samples, criteria: Criteria) -> Criteria:
+    return replace(criteria, state=(*criteria.state, *samples.state.values()))
+
+
+def _set_aside(samples: Samples) -> tuple[Iterable[Batch], Selection]:
+    """The batches that judge, and the selection of all the others."""
+    total = samples.run_count()
+    wanted = max(total // _SET_ASIDE_ONE_IN, min(total // _AT_MOST_ONE_IN, _LEAST_SET_ASIDE))
+    aside = spread(total, min(wanted, _MOST_SET_ASIDE))
+    if len(aside) < 2:  # so few that calibration needs them all
+        return samples, Selection()
+    return samples.selected(Selection(aside)), Selection(without=frozenset(aside))
+
+
+def _judged_in_place(samples: Samples) -> tuple[Iterable[Batch], Selection]:
+    """A few batches that judge and also calibrate, and the selection of everything."""
+    judged = samples.few() if samples.can_repeat else samples.peek(2)
+    return judged, Selection()
 
 
 def timing_batches(samples: Samples) -> list[Batch]:
@@ -170,12 +157,3 @@ def timing_batches(samples: Samples) -> list[Batch]:
     starts = spread(max(total // size, 1), FEW)
     runs = [run for start in starts for run in range(start * size, (start + 1) * size)]
     return list(islice(samples.batched(samples.selected(Selection(runs))), FEW))
-
-
-def _set_aside(samples: Samples) -> tuple[Iterable[Batch], Selection]:
-    total = samples.run_count()
-    wanted = max(total // _ONE_IN, min(total // _ONE_IN_FEW, _LEAST_SET_ASIDE))
-    aside = spread(total, min(wanted, _MOST_SET_ASIDE))
-    if len(aside) < 2:  # so few that calibration needs them all
-        return samples, Selection()
-    return samples.selected(Selection(aside)), Selection(without=frozenset(aside))

@@ -1,5 +1,6 @@
 """From a candidate to a checked model, with its scale table."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from onnxq.checks import findings_of
@@ -11,17 +12,19 @@ from onnxq.graph.load import release_sidecars
 from onnxq.graph.per_token import biased_result
 from onnxq.graph.recurrent import shield_recurrent_ops
 from onnxq.graph.shapes import clear_conflicting_axis_names
-from onnxq.options.recipe import recipe_json
 from onnxq.passes.barriers import add_barriers
+from onnxq.passes.boundary import Cut
 from onnxq.passes.candidate import Candidate
 from onnxq.passes.existing import existing_rows
+from onnxq.pipeline.data_split import DataSplit
 from onnxq.pipeline.preparation import PreparedModel
 from onnxq.pipeline.remainder import Remainder
 from onnxq.refine.rewriting import apply_rewrites
 from onnxq.results.findings import Finding
 from onnxq.runtime.session import highest_ir_version
-from onnxq.storage.metadata import profile_entries, read_metadata, write_metadata
-from onnxq.storage.table import Table
+from onnxq.storage.metadata import profile_entries, read_metadata, recorded_profile, write_metadata
+from onnxq.storage.statistics import SavedStatistics
+from onnxq.storage.table import Rewrite, Table, TableRow
 from onnxq.targets import target_named
 
 
@@ -32,67 +35,133 @@ class Finished:
     model: Model
     table: Table
     findings: list[Finding]
+    candidate: Candidate
+    """What it was made from, as are `profile` and `remainder`."""
+    profile: DataProfile
+    remainder: Remainder
 
 
-def finish(prepared: PreparedModel, candidate: Candidate, profile: DataProfile, remainder: Remainder) -> Finished:
-    """Emit a candidate, convert its remainder, and check it against the target's rules."""
-    recipe, plan = candidate.settings, candidate.plan
-    quantized = {layer.name for layer in plan.layers if layer.is_quantized}
-    rewrites = [x for x in candidate.rewrites if x.folded or x.tensor in plan.sites or quantized & {*x.consumers}]
-    if len(rewrites) < len(candidate.rewrites):  # a Mul before a float layer would only cost time
-        candidate = replace(candidate, model=apply_rewrites(prepared.model, rewrites)[0])
-    model, rows = candidate.emit()
-    is_own = read_metadata(prepared.source).get("target") == recipe.target
-    if not rows and is_own and recipe.format != "fp16":  # onnxq wrote it, and it is whole
-        model, rows = prepared.source.copy(), existing_rows(prepared.source)
-        if recipe.max_batch:
-            write_metadata(model, **read_metadata(model) | {"max_batch": recipe.max_batch})
-    else:
-        rows = existing_rows(candidate.model) + rows
-        _finalize(model, candidate, remainder)
-        clear_conflicting_axis_names(model, profile.shapes)
+@dataclass(frozen=True)
+class Finisher:
+    """What it takes to finish any candidate of one job. Budgets and tuning finish many."""
+
+    prepared: PreparedModel
+    profile: DataProfile
+    """The input shapes that the model is for."""
+    remainder: Remainder
+
+    def finish(self, candidate: Candidate) -> Finished:
+        """Emit a candidate, convert its remainder, and check it against the target's rules."""
+        settings = candidate.settings
+        source = self.prepared.source
+        source_metadata = read_metadata(source)
+        rewrites = _needed_rewrites(candidate)
+        if len(rewrites) < len(candidate.rewrites):
+            rewritten, _ = apply_rewrites(self.prepared.model, rewrites)
+            candidate = replace(candidate, model=rewritten)
+        model, rows = candidate.emit()
+        if not rows and source_metadata.get("target") == settings.target and settings.format != "fp16":
+            # onnxq wrote the source for this target, and there is nothing to add.
+            model = source.copy()
+            rows = existing_rows(source)
+            if settings.max_batch:
+                write_metadata(model, **source_metadata | {"max_batch": settings.max_batch})
+        else:
+            rows = existing_rows(candidate.model) + rows
+            self._fit_to_target(model, candidate)
+            self._write_metadata(model, candidate, rows, rewrites)
+        findings = _checked(model, settings.target)
+        release_sidecars(source)  # onnxruntime is about to expand every weight to float again
+        table = Table(
+            rows,
+            settings.to_json(),
+            rewrites,
+            candidate.plan.float_reasons,
+            label="",
+            unrecorded_rewrites=bool(source_metadata.get("rewritten")),
+        )
+        return Finished(model, table, findings, candidate, self.profile, self.remainder)
+
+    def model_of(self, candidate: Candidate) -> Model:
+        """The finished model alone."""
+        return self.finish(candidate).model
+
+    def _fit_to_target(self, model: Model, candidate: Candidate) -> None:
+        """Convert the remainder of an emitted model, and add what the target needs to run it right and fused."""
+        settings = candidate.settings
+        target = target_named(settings.target)
+        if settings.remainder == "fp16":
+            from onnxq.passes.half import convert_to_half  # scipy.sparse takes long to import
+
+            # In the other formats, an excluded node is part of the remainder.
+            excluded = candidate.plan.excluded if settings.format == "fp16" else ()
+            convert_to_half(model, self.remainder.magnitudes, {*excluded, *self.remainder.too_coarse})
+        add_barriers(model)
+        if target.is_tensorrt:
+            shield_recurrent_ops(model)
+        for layer_format in target.formats.values():
+            layer_format.keep_fused(model)
+        model.header.ir_version = min(model.header.ir_version, highest_ir_version())
+        clear_conflicting_axis_names(model, self.profile.shapes)
+
+    def _write_metadata(
+        self, model: Model, candidate: Candidate, rows: Sequence[TableRow], rewrites: Sequence[Rewrite]
+    ) -> None:
+        settings = candidate.settings
         write_metadata(
             model,
-            target=recipe.target,
-            **profile_entries(profile),
-            max_batch=recipe.max_batch,
-            format=rows[0].format if rows and recipe.format == "fp16" else recipe.format,
-            float=plan.float_reasons if rows else {},
-            rewritten=bool(rewrites or read_metadata(prepared.source).get("rewritten")),
-            full_range_weights=recipe.full_range_weights,
+            target=settings.target,
+            **profile_entries(self.profile),
+            max_batch=settings.max_batch,
+            format=rows[0].format if rows and settings.format == "fp16" else settings.format,
+            float=candidate.plan.float_reasons if rows else {},
+            rewritten=bool(rewrites or read_metadata(self.prepared.source).get("rewritten")),
+            full_range_weights=settings.full_range_weights,
             changed=_changed_layer_outputs(candidate),
         )
-    findings = findings_of(model, target_named(recipe.target))
-    # An op that the parser lacks came with the source. The summary names it, and the user may yet replace it.
-    if errors := [finding for finding in findings if finding.severity == "error" and finding.rule != "op"]:
-        first, where = errors[0], "" if errors[0].node is None else f" at node {errors[0].node!r}"
-        raise Error(f"{model.label}: the target {recipe.target} refuses it{where}: {first.message}. {first.fix}")
-    release_sidecars(prepared.source)  # onnxruntime is about to expand every weight to float again
-    unrecorded = bool(read_metadata(prepared.source).get("rewritten"))
-    return Finished(model, Table(rows, recipe_json(recipe), rewrites, plan.float_reasons, "", unrecorded), findings)
 
 
-def _finalize(model: Model, candidate: Candidate, remainder: Remainder) -> None:
-    if candidate.settings.remainder == "fp16":
-        from onnxq.passes.half import convert_to_half  # scipy.sparse takes long to import
+def input_profile(source: Model, split: DataSplit, stats: SavedStatistics | None) -> DataProfile:
+    """The input shapes that were seen: by the saved statistics, else by calibration, else when the source was made."""
+    profile = split.calibration.samples.profile if split.calibration else recorded_profile(source)
+    if stats is None:
+        return profile
+    return replace(DataProfile.between(stats.shapes, profile.integers), left_over=profile.left_over)
 
-        # Elsewhere, to exclude a node is to leave it to the remainder.
-        kept_wide = candidate.plan.excluded if candidate.settings.format == "fp16" else ()
-        convert_to_half(model, remainder.magnitudes, {*kept_wide, *remainder.too_coarse})
-    add_barriers(model)
-    if target_named(candidate.settings.target).is_tensorrt:
-        shield_recurrent_ops(model)
-    for layer_format in target_named(candidate.settings.target).formats.values():
-        layer_format.keep_fused(model)
-    model.header.ir_version = min(model.header.ir_version, highest_ir_version())
+
+def rejoined(front: Finished, cut: Cut) -> Finished:
+    """Reattach the part of the graph that onnxruntime cannot run. Its layers stay float."""
+    later_reasons = {layer.name: layer.float_reason or "" for layer in cut.later_layers}
+    table = replace(front.table, float_layers=(front.table.float_layers or {}) | later_reasons)
+    return replace(front, model=cut.rejoined(front.model), table=table)
+
+
+def _needed_rewrites(candidate: Candidate) -> list[Rewrite]:
+    """Without those that would add a node before float layers alone, where it only costs time."""
+    plan = candidate.plan
+    quantized = {layer.name for layer in plan.layers if layer.is_quantized}
+    return [
+        rewrite
+        for rewrite in candidate.rewrites
+        if rewrite.folded or rewrite.tensor in plan.sites or quantized.intersection(rewrite.consumers)
+    ]
+
+
+def _checked(model: Model, target: str) -> list[Finding]:
+    """The target's warnings about a model, or an error if it would refuse what onnxq wrote."""
+    findings = findings_of(model, target_named(target))
+    for finding in findings:
+        # An op that the parser lacks came with the source. The summary names it, and the user may yet replace it.
+        if finding.severity == "error" and finding.rule != "op":
+            where = "" if finding.node is None else f" at node {finding.node!r}"
+            raise Error(f"{model.label}: the target {target} refuses it{where}: {finding.message}. {finding.fix}")
+    return findings
 
 
 def _changed_layer_outputs(candidate: Candidate) -> dict[str, object]:
-    """The transforms of the layers' outputs, which `compare --layers` needs to undo them."""
-    changes = candidate.transforms
-    changed: dict[str, object] = {}
-    for node in candidate.model.nodes() if changes else ():
-        if node.kind in LAYER_OPS:
-            name = biased_result(node).name
-            changed |= {name: changes[name].to_json()} if name in changes else {}
-    return {**read_metadata(candidate.model).get("changed", {}), **changed}
+    """What the rewrites did to the layers' outputs, which `compare --layers` must undo."""
+    changed = dict(read_metadata(candidate.model).get("changed", {}))
+    if not candidate.transforms:
+        return changed
+    outputs = [biased_result(node).name for node in candidate.model.nodes() if node.kind in LAYER_OPS]
+    return changed | {name: candidate.transforms[name].to_json() for name in outputs if name in candidate.transforms}

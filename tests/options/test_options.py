@@ -3,7 +3,7 @@
 import copy
 import json
 import pickle
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from functools import cache
 from pathlib import Path
 
@@ -13,8 +13,13 @@ import pytest
 
 import onnxq
 from onnxq import Recipe
+from onnxq.cli import main
 from onnxq.graph.load import load
-from onnxq.pipeline.settings import settle_for_plan, settle_for_ranking
+from onnxq.options.applicability import AFTER_PLANNING, BEFORE_PLANNING
+from onnxq.options.job import Job
+from onnxq.options.resolve import resolve
+from onnxq.options.settings import Settings
+from onnxq.pipeline import preparation
 from tests.helpers import PLAIN, cli, constants, error_db, float_layers, quantize, rows, scales
 from tests.nets import cnn, mlp, normal, sentences, transformer
 
@@ -54,17 +59,36 @@ def test_a_given_default_differs_from_none_given(carry):
     assert onnxq.quantize(MODEL, None, carry(Recipe()), scales=table).model.graph == (
         first(target="onnxruntime").model.graph
     )
-    for given in (Recipe(target="tensorrt"), replace(Recipe(), target="tensorrt"), Recipe(**asdict(Recipe()))):
+    for given in (Recipe(target="tensorrt"), replace(Recipe(), target="tensorrt"), Recipe(**Settings().to_json())):
         assert carry(given) == carry(given) != carry(Recipe())
         with pytest.raises(onnxq.Error, match=r"made for the target 'onnxruntime'.*Use --target onnxruntime"):
             onnxq.quantize(MODEL, None, carry(given), scales=table)
+
+
+def test_every_option_has_a_default_a_flag_and_rules_that_name_real_options():
+    options = [field.name for field in fields(Recipe)]
+    assert options == [field.name for field in fields(Settings)]
+    assert not any(asdict(Recipe()).values())
+    flags = {parameter.name for parameter in main.commands["quantize"].params}
+    assert set(options) - flags == {"set_aside", "overrides"}
+    assert {option for rule in (*BEFORE_PLANNING, *AFTER_PLANNING) for option in rule.options} <= set(options)
+
+
+def test_a_job_makes_no_recipe_and_prepares_once(monkeypatch):
+    table, recipe = first().table, Recipe(method="max", overrides=[{"nodes": "fc1", "amax": 2.0}])
+    made, prepared, prepare = [], [], preparation.prepare
+    monkeypatch.setattr(preparation, "prepare", lambda *arguments: prepared.append(1) or prepare(*arguments))
+    onnxq.quantize(MODEL, DATA, recipe, scales=table)
+    monkeypatch.setattr(Recipe, "__post_init__", lambda self: made.append(self))
+    onnxq.quantize(MODEL, DATA, recipe)
+    assert (len(made), len(prepared)) == (0, 2)
 
 
 def test_equal_recipes_give_equal_models():
     plain, named = Recipe(refine="none"), Recipe(refine="none", percentile=99.99)
     recipes = [plain, named, replace(Recipe(), refine="none"), replace(plain, percentile=99.99), copy.copy(named)]
     recipes += [Recipe(**asdict(plain)), Recipe(**asdict(named)), Recipe(refine="none", remainder=None)]
-    assert len(set(recipes)) == 3
+    assert len(set(recipes)) == 2
     models = {}
     for recipe in recipes:
         model = onnxq.quantize(MODEL, DATA, recipe).model
@@ -197,7 +221,7 @@ def test_options_for_a_tensor_that_the_table_smooths():
     [("percentile", 90.0, "percentile"), ("kl_variant", "tvm", "kl"), ("global_scale", 2.0, "global")],
 )
 def test_an_option_without_its_method(option, value, method):
-    for given in (value, getattr(Recipe(), option)):
+    for given in (value, getattr(Settings, option)):
         result = quantize(MODEL, DATA, **PLAIN, **{option: given})
         assert only_warning(result).endswith(f"Add --method {method}")
         assert result.table == first().table
@@ -256,11 +280,12 @@ def test_a_released_recipe_gets_no_warning():
 
 def test_options_that_a_command_has_no_use_for():
     recipe = Recipe(refresh_weight_scales=True, all_tensors=True, remainder="fp16")
-    settled, warnings = settle_for_ranking(load(MODEL), recipe, True)
+    resolved = resolve(recipe, Job(command="sensitivity", source=load(MODEL), has_data=True))
+    settled, warnings = resolved.settings, resolved.warnings
     assert [warning.split()[0] for warning in warnings] == ["--refresh-weight-scales", "--all-tensors", "--remainder"]
     assert (settled.remainder, "--scales" in "".join(warnings)) == ("fp32", False)
     assert onnxq.plan(MODEL, recipe).warnings == ["--refresh-weight-scales does nothing: `plan` applies no table"]
-    assert len(settle_for_plan(Recipe(overrides=[{"op": "Relu", "amax": 1.0}]), load(MODEL))[1]) == 1
+    assert len(onnxq.plan(MODEL, Recipe(overrides=[{"op": "Relu", "amax": 1.0}])).warnings) == 1
     assert only_warning(quantize(MODEL, method="global", set_aside=True)).startswith("set_aside = true does nothing")
     with pytest.raises(onnxq.Error, match="Drop it, or apply a table with `onnxq quantize --scales`"):
         quantize(MODEL, DATA, refresh_weight_scales=True)

@@ -1,0 +1,73 @@
+"""Preparing a model, and planning which of its layers and tensors get quantizers."""
+
+from dataclasses import dataclass, replace
+
+from onnxq.errors import Error, quoted
+from onnxq.evaluation.evaluator import Evaluator
+from onnxq.graph.ir import Model
+from onnxq.graph.layers import INTEGER_LAYERS, layers_of
+from onnxq.options.resolve import Resolved
+from onnxq.options.settings import Settings
+from onnxq.passes.boundary import Cut
+from onnxq.passes.candidate import PlannedModel
+from onnxq.passes.existing import existing_scales
+from onnxq.passes.plan import make_plan, require_effect
+from onnxq.passes.plan.selection import user_choices
+from onnxq.passes.solve import FrozenScales
+from onnxq.pipeline.preparation import PreparedModel, prepare_verified
+from onnxq.pipeline.saved_scales import plan_from_table
+from onnxq.pipeline.unused_options import without_unused
+from onnxq.storage.metadata import read_metadata
+from onnxq.storage.table import Table
+from onnxq.targets import target_named
+
+_INTEGER_OPS = (*INTEGER_LAYERS, "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits", "QAttention")
+
+
+@dataclass(frozen=True)
+class Planning:
+    """A prepared model with its plan, and a warning for each option that does nothing."""
+
+    prepared: PreparedModel
+    planned: PlannedModel
+    warnings: list[str]
+
+
+def prepare_and_plan(cut: Cut, options: Resolved, evaluator: Evaluator | None) -> Planning:
+    """Prepare and plan the front of a cut. With an evaluator, the prepared model is checked against the source."""
+    if options.job.command != "plan":
+        _require_float_layers(cut.front, options.settings)
+    settings, unreached = cut.settings_for_front(options.settings)
+    prepared = prepare_verified(cut.front, settings, evaluator)
+    planned = _plan(prepared, options.job.table)
+    options = without_unused(replace(options, settings=settings), planned)
+    if options.settings != settings:  # an option that does nothing must leave no trace, such as a higher opset
+        prepared = prepare_verified(cut.front, options.settings, evaluator)
+        planned = _plan(prepared, options.job.table)
+    return Planning(prepared, planned, [*unreached, *options.warnings])
+
+
+def _plan(prepared: PreparedModel, table: Table | None) -> PlannedModel:
+    """A table's plan, or else the rules'. The model's own scales stay, as do the layers that onnxq left float."""
+    model = prepared.model
+    settings = prepared.settings
+    if table is not None:
+        return plan_from_table(model, settings, table)
+    included = {node.name for node, is_wanted in user_choices(model, settings).nodes.items() if is_wanted}
+    left_float = read_metadata(model).get("float", {})
+    plan = make_plan(model, settings, {name: reason for name, reason in left_float.items() if name not in included})
+    require_effect(model, settings, plan)
+    return PlannedModel(model, settings, plan, FrozenScales(existing_scales(model)))
+
+
+def _require_float_layers(source: Model, settings: Settings) -> None:
+    """Refuse a model of integer ops, unless the target runs those and it has float layers left."""
+    ops = dict.fromkeys(node.op for node in source.nodes() if node.op in _INTEGER_OPS)
+    if not ops:
+        return
+    has_float_layers = any(layer.weight_index is not None for layer in layers_of(source))
+    if target_named(settings.target).is_tensorrt or not has_float_layers:
+        raise Error(
+            f"{source.label} is already quantized: it has {quoted(ops)}, which are integer ops and no Q/DQ pairs. "
+            "Give the FP32 model that it was made from"
+        )
