@@ -2,79 +2,82 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxq.errors import Error
+from onnxq.evaluation.choice_sums import ChoiceSums, judged_inputs
 from onnxq.evaluation.contender import Observed
 from onnxq.evaluation.criteria import Criteria, unmasked
 from onnxq.evaluation.output_sums import TensorSums
-from onnxq.evaluation.reference import ChoiceSpec, OutputLayout, ReferenceRun, examples_of, sample_rows
+from onnxq.evaluation.reference import OutputLayout, ReferenceRun, examples_of, sample_rows
 from onnxq.evaluation.stress import Stress
 from onnxq.evaluation.tasks.base import Task
 from onnxq.evaluation.top_one import TopOne
 from onnxq.evaluation.user_metric import UserMetric
-from onnxq.graph.layers import RANDOM_OPS
 from onnxq.numerics.arrays import Array, as_array
-from onnxq.numerics.hits import Hits
 from onnxq.numerics.signal import SignalAndNoise
-from onnxq.results.comparison import ChoiceError, Comparison, TaskScore
+from onnxq.results.comparison import Comparison, TaskScore
+
+
+class _Pair(NamedTuple):
+    """Both models' values of one tensor, and the sums that they go into."""
+
+    sums: TensorSums
+    want: Array
+    got: Array
 
 
 class ErrorAccumulator:
     """Running sums of one model's error against the reference: at its outputs, at its choices, and on its task."""
 
     def __init__(self, layout: OutputLayout, criteria: Criteria, task: Task | str = "") -> None:
-        self._layout, self._criteria, self._task, self._samples = layout, criteria, task, 0
-        self._bounds_agreement = criteria.gates.min_agreement is not None
-        sums_for = partial(TensorSums, bounds_agreement=self._bounds_agreement)
-        self._outputs = {
-            name: sums_for(name, list(map(sums_for, parts)), name not in layout.state | layout.decided)
-            for name, parts in layout.part_names.items()
-        }
-        self._before = [{at: TensorSums(name) for at, name in choice.inputs.items()} for choice in layout.choices]
+        """A string for `task` is the reason why there is none."""
+        self._layout = layout
+        self._criteria = criteria
+        self._task = task
+        self._samples = 0
         self._has_real_position = False
-        self._same_choices = [Hits() for _ in layout.choices]
+        self._bounds_agreement = criteria.gates.min_agreement is not None
+        self._outputs = {name: self._output_sums(name) for name in layout.part_names}
+        self._choices = [ChoiceSums(spec) for spec in layout.choices]
         self._scorer = task.scorer() if isinstance(task, Task) else None
         self._top_one = None if criteria.labels is None else TopOne(criteria.labels, criteria, layout.answers)
         self._metric = None if criteria.metric is None else UserMetric(criteria.metric)
 
     def add(self, expected: ReferenceRun, observed: Observed) -> None:
+        """Take in both models' results for one batch."""
         self._samples += expected.batch.samples
         self._has_real_position |= bool(np.any(self._criteria.mask_of(expected.batch)))
         self._add_errors(expected, observed)
         for index, got in observed.choices.items():
-            spec = self._layout.choices[index]
-            for want, made in zip(expected.choices[index].results, got.results, strict=False):
-                # Only a rounding gives floats that can be equal.
-                if spec.op not in RANDOM_OPS and (want.dtype.kind != "f" or spec.op not in ("If", "Loop", "Scan")):
-                    self._same_choices[index].add(_same_choices(spec, want, made), not expected.batch.samples)
+            self._choices[index].add_results(expected.choices[index], got, continues=not expected.batch.samples)
         if self._scorer is not None:
             answers = {name: as_array(observed.free[name]) for name in self._layout.answers}
             for example, rows in examples_of(expected, list(answers), self._criteria):
                 self._scorer.add(example, {name: values[rows] for name, values in answers.items()})
-        for metric in (self._top_one, self._metric):
-            if metric is not None:
-                metric.add(expected, observed.free)
+        if self._top_one is not None:
+            self._top_one.add(expected, observed.free)
+        if self._metric is not None:
+            self._metric.add(expected, observed.free)
 
     def add_stress(self, stress: Stress, observed: Iterator[Observed]) -> None:
-        """Take in the model's outputs for the peak and then for the blends, which only move the lower bounds."""
-        peak, blends = (ErrorAccumulator(self._layout, self._criteria.only_mask()) for _ in range(2))
+        """Take in the model's outputs for `stress.runs`, which only move the lower bounds."""
+        at_peak = ErrorAccumulator(self._layout, self._criteria.only_mask())
+        in_blends = ErrorAccumulator(self._layout, self._criteria.only_mask())
         with suppress(Error, MemoryError):  # a model may fail on values that no sample has
-            for errors, runs in ((peak, stress.peaks), (blends, stress.blends)):
-                for expected in runs:
-                    errors._add_errors(expected, next(observed))
-        for own, *others in zip(self._tensors(), peak._tensors(), blends._tensors(), strict=True):
-            own.set_stress(stress.tail_exponent, *others)
+            for expected in stress.peaks:
+                at_peak._add_errors(expected, next(observed))
+            for expected in stress.blends:
+                in_blends._add_errors(expected, next(observed))
+        for own, peak, blends in zip(self._tensors(), at_peak._tensors(), in_blends._tensors(), strict=True):
+            own.set_stress(stress.tail_exponent, peak, blends)
 
     def result(self) -> Comparison:
-        choices = [
-            ChoiceError(spec.node, spec.op, same.percent, [sums.result() for sums in before.values() if sums.is_seen])
-            for spec, same, before in zip(self._layout.choices, self._same_choices, self._before, strict=True)
-            if same.tries or any(sums.is_seen for sums in before.values())
-        ]
-        if (mask := self._criteria.output_mask) and self._samples and not self._has_real_position:
+        """The figures of all that has been added. They have no verdict yet."""
+        mask = self._criteria.output_mask
+        if mask and self._samples and not self._has_real_position:
             raise Error(
                 f"--output-mask {mask!r} is 0 at every position, so nothing is judged. It must be 0 only at padding"
             )
@@ -84,22 +87,28 @@ class ErrorAccumulator:
             [sums.result() for sums in self._outputs.values()],
             task=score if isinstance(score, TaskScore) else None,
             raw_because=score if isinstance(score, str) else "",
-            choices=choices,
-            output_mask=self._criteria.output_mask,
+            choices=[choice.result() for choice in self._choices if choice.is_seen],
+            output_mask=mask,
             agreement_low=self._agreement_low() if self._bounds_agreement else None,
         )
         if self._metric is not None:
             result = self._metric.fill(result, with_bound=self._criteria.gates.min_metric is not None)
-        return result if self._top_one is None else self._top_one.fill(result)
+        if self._top_one is not None:
+            result = self._top_one.fill(result)
+        return result
 
     def sample_noises(self) -> Array:
         """Each sample's share of the worst output's or part's noise, relative to its whole signal."""
-        worst = min((sums.error for sums in _judged(self._tensors())), key=lambda error: error.sqnr_db)
+        errors = [sums.error for sums in _judged(self._tensors())]
+        worst = min(errors, key=lambda error: error.sqnr_db)
         with np.errstate(all="ignore"):
             return worst.noises / worst.signals.sum() if worst.sums.noise else worst.noises
 
     def worst_output_by_energy(self) -> tuple[str, float]:
-        """Its name, and its whole energy over its noise in dB. Float rounding grows with that, offsets and all."""
+        """The worst output's name and SQNR in dB, with its whole energy as the signal.
+
+        That suits float rounding, which grows with an output's offsets too.
+        """
         worst = min(_judged(list(self._outputs.values())), key=lambda sums: sums.error.sums.sqnr_db)
         return worst.name, worst.error.sums.sqnr_db
 
@@ -108,75 +117,84 @@ class ErrorAccumulator:
         found = {}
         for sums in self._tensors():
             found[sums.name] = sums.error
-            found |= {
-                key: part.error for key, part in zip(_part_keys(sums.name, self._layout), sums.parts, strict=False)
-            }
+            for key, part in zip(_part_keys(sums.name, self._layout), sums.parts, strict=False):
+                found[key] = part.error
         return found
+
+    def _output_sums(self, name: str) -> TensorSums:
+        bounds_agreement = self._bounds_agreement
+        parts = [TensorSums(part, bounds_agreement=bounds_agreement) for part in self._layout.part_names[name]]
+        counts = name not in self._layout.state | self._layout.decided
+        return TensorSums(name, parts, counts=counts, bounds_agreement=bounds_agreement)
 
     def _agreement_low(self) -> float | None:
         """The lower bound on `Comparison.agreement`."""
         outputs = [sums for sums in self._outputs.values() if sums.counts or not sums.is_float]
-        counts = [one.agreement for sums in outputs for one in (sums, *sums.parts)]
-        choices = zip(self._layout.choices, self._same_choices, strict=True)
-        counts += [same for spec, same in choices if spec.op in ("ArgMax", "ArgMin")]
-        return min((100 * hits.interval().low for hits in counts if hits.tries), default=None)
+        agreements = [sums.agreement for output in outputs for sums in output.with_parts]
+        agreements += [choice.agreement for choice in self._choices if choice.spec.op in ("ArgMax", "ArgMin")]
+        return min((100 * hits.interval().low for hits in agreements if hits.tries), default=None)
 
     def _tensors(self) -> list[TensorSums]:
-        return [*self._outputs.values(), *(sums for before in self._before for sums in before.values())]
+        choice_inputs = [sums for choice in self._choices for sums in choice.inputs.values()]
+        return [*self._outputs.values(), *choice_inputs]
 
     def _add_errors(self, expected: ReferenceRun, observed: Observed) -> None:
-        triples = []
-        for name, sums in self._outputs.items():
-            got = (observed.free if name in self._layout.decided else observed.held)[name]
-            triples.append((sums, as_array(expected.outputs[name]), as_array(got)))
-        for index, choice in observed.choices.items():
-            wanted = expected.choices[index].inputs
-            if len(wanted) == len(choice.inputs):
-                triples += [(sums, wanted[at], choice.inputs[at]) for at, sums in self._before[index].items()]
+        batch = expected.batch
+        pairs = list(self._pairs(expected, observed))
         # The tensors that count share one division into samples, so that searches can pair their noises.
-        samples = sample_rows((want for sums, want, _ in triples if sums.counts), expected.batch.count)
-        mask = self._criteria.mask_of(expected.batch)
-        for sums, want, got in triples:
-            rows = samples if sums.counts else [...]
-            sums.add(want, got, expected.owners.get(sums.name), mask, rows, not expected.batch.samples)
+        samples = sample_rows((pair.want for pair in pairs if pair.sums.counts), batch.count)
+        mask = self._criteria.mask_of(batch)
+        for sums, want, got in pairs:
+            sums.add(
+                want,
+                got,
+                owners=expected.owners.get(sums.name),
+                mask=mask,
+                samples=samples if sums.counts else [...],
+                continues=not batch.samples,
+            )
+
+    def _pairs(self, expected: ReferenceRun, observed: Observed) -> Iterator[_Pair]:
+        for name, sums in self._outputs.items():
+            outputs = observed.free if name in self._layout.decided else observed.held
+            yield _Pair(sums, as_array(expected.outputs[name]), as_array(outputs[name]))
+        for index, values in observed.choices.items():
+            choice = self._choices[index]
+            for position, want, got in judged_inputs(choice.spec, expected.choices[index], values):
+                yield _Pair(choice.inputs[position], want, got)
 
 
 def judged_values(
     layout: OutputLayout, criteria: Criteria, expected: ReferenceRun, observed: Observed
 ) -> dict[str, Array]:
     """A model's values in each float output, part and choice's input that counts, flat and without padding."""
-    pairs = {x: (expected.outputs[x], observed.held[x]) for x in layout.answers if x not in layout.decided}
-    for index, choice in observed.choices.items():
-        if len(wanted := expected.choices[index].inputs) == len(choice.inputs):
-            pairs |= {name: (wanted[at], choice.inputs[at]) for at, name in layout.choices[index].inputs.items()}
-    found, mask = {}, criteria.mask_of(expected.batch)
+    outputs = [name for name in layout.answers if name not in layout.decided]
+    pairs = {name: (expected.outputs[name], observed.held[name]) for name in outputs}
+    for index, values in observed.choices.items():
+        spec = layout.choices[index]
+        for position, want, got in judged_inputs(spec, expected.choices[index], values):
+            pairs[spec.inputs[position]] = want, got
+    mask = criteria.mask_of(expected.batch)
+    found = {}
     for name, pair in pairs.items():
         want, got = map(as_array, pair)
-        if want.dtype.kind == "f" and want.shape == got.shape:
-            found[name] = unmasked(got, mask).reshape(-1)
-            if (owners := expected.owners.get(name)) is not None:
-                owners = unmasked(owners, mask).reshape(-1)
-                found |= {part: found[name][owners == i] for i, part in enumerate(_part_keys(name, layout))}
+        if want.dtype.kind != "f" or want.shape != got.shape:
+            continue
+        found[name] = unmasked(got, mask).reshape(-1)
+        owners = expected.owners.get(name)
+        if owners is not None:
+            owners = unmasked(owners, mask).reshape(-1)
+            for index, key in enumerate(_part_keys(name, layout)):
+                found[key] = found[name][owners == index]
     return found
 
 
 def _judged(tensors: list[TensorSums]) -> list[TensorSums]:
-    """Those whose SQNR counts, with their parts, as `Comparison.judged` picks them."""
+    """The tensors whose SQNR counts, with their parts, as `Comparison.judged` picks them."""
     counted = [sums for sums in tensors if sums.counts and sums.is_seen] or tensors
     floats = [sums for sums in counted if sums.is_float] or counted
-    return [one for sums in floats for one in (sums, *sums.parts) if one.is_seen]
+    return [sums for tensor in floats for sums in tensor.with_parts if sums.is_seen]
 
 
 def _part_keys(output: str, layout: OutputLayout) -> list[str]:
     return [f"{output}, part {index}" for index in range(len(layout.part_names.get(output, ())))]
-
-
-def _same_choices(choice: ChoiceSpec, want: Array, got: Array) -> Array:
-    """For each thing that was chosen, whether both models chose it. The order of a selection does not matter."""
-    if want.shape != got.shape or choice.op == "NonMaxSuppression":
-        first, second = ({row.tobytes() for row in np.atleast_1d(side)} for side in (want, got))
-        return np.array([row in first and row in second for row in first | second], bool)
-    if choice.op == "TopK":
-        both = np.sort(np.concatenate([want, got], choice.axis), choice.axis)
-        return np.arange(want.size) < np.count_nonzero(np.diff(both, axis=choice.axis) == 0)
-    return (want == got)[want | got] if want.dtype == bool else np.asarray(want == got)

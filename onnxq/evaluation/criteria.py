@@ -1,4 +1,4 @@
-"""What a model is judged by beside its raw error."""
+"""What a model is judged by, and the masking of padding."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +26,7 @@ class Criteria:
 
     labels: Array | None = None
     output_mask: str | None = None
+    """The input that is 0 at padding."""
     metric: Metric | None = None
     label_files: Sequence[Path] = ()
     """Where the labels and the metric came from. They may lie in a folder of samples, and are no sample."""
@@ -52,13 +53,18 @@ class Criteria:
 
 def unmasked(values: Array, mask: Array | None) -> Array:
     """The positions where the mask is not 0, of values whose leading axes are the mask's. Others stay whole."""
-    return values[mask != 0] if mask is not None and values.shape[: mask.ndim] == mask.shape else values
+    if mask is None or values.shape[: mask.ndim] != mask.shape:
+        return values
+    return values[mask != 0]
 
 
 def at_real_tokens(values: Array, mask: Array | None) -> Array:
     """A layer's output without padding. In attention, heads come before tokens, and scores have tokens twice."""
     if mask is None or values.ndim != 4 or (len(values), values.shape[2]) != mask.shape:
         return unmasked(values, mask)
-    real = mask != 0
-    keys = real[:, None, None, :] if values.shape[3] == real.shape[1] else True
-    return values[np.broadcast_to(real[:, None, :, None] & keys, values.shape)]
+    is_real = mask != 0
+    kept = is_real[:, None, :, None]
+    has_key_axis = values.shape[3] == is_real.shape[1]
+    if has_key_axis:
+        kept = kept & is_real[:, None, None, :]
+    return values[np.broadcast_to(kept, values.shape)]

@@ -10,7 +10,7 @@ from onnxq.results.comparison import Comparison
 
 @dataclass(frozen=True)
 class Gates:
-    """Limits on a comparison."""
+    """Limits on a comparison. It is false if it holds none."""
 
     min_sqnr: float | None = None
     min_agreement: float | None = None
@@ -36,14 +36,19 @@ class Gates:
 
     def failures(self, result: Comparison) -> list[str]:
         """The limits that the measured figures miss."""
-        found = [f"{name!r} overflows in FP16" for name in result.overflows[:1] if self]
-        if self and result.unjudged_differs:
+        if not self:
+            return []
+        found = []
+        if result.overflows:
+            found.append(f"{result.overflows[0]!r} overflows in FP16")
+        if result.unjudged_differs:
             found.append(f"the models differ after {quoted(result.unjudged_ops)}, where they could not be judged")
         if self.min_score is not None:
             if result.task is None:
                 raise without_task("--min-score", result.raw_because)
             if result.task.score < self.min_score:
                 found.append(f"the {result.task.name} score is {result.task.score:.2f}%, under {self.min_score:g}")
+        # `not >=` makes a NaN fail.
         if self.min_sqnr is not None and not result.sqnr_db >= self.min_sqnr:
             found.append(f"SQNR of {result.worst.name!r} is {result.sqnr_db:.2f} dB, under {self.min_sqnr:g}")
         if self.min_agreement is not None:
@@ -89,15 +94,16 @@ class Gates:
         if self.min_sqnr is not None:
             found.append(_Bound("--min-sqnr", self.min_sqnr, "SQNR", result.sqnr_low_db, " dB"))
         if self.min_score is not None and result.task is not None:
-            found.append(_Bound("--min-score", self.min_score, "the score", result.task.low, "%", 100))
+            found.append(_Bound("--min-score", self.min_score, "the score", result.task.low, "%", perfect=100))
         if self.min_agreement is not None and result.agreement_low is not None:
-            found.append(_Bound("--min-agreement", self.min_agreement, "agreement", result.agreement_low, "%", 100))
+            low = result.agreement_low
+            found.append(_Bound("--min-agreement", self.min_agreement, "agreement", low, "%", perfect=100))
         if self.max_drop is not None and result.accuracy is not None:
-            found.append(_Bound("--max-drop", self.max_drop, "the drop", result.accuracy.drop_high, " points", 0))
+            high = result.accuracy.drop_high
+            found.append(_Bound("--max-drop", self.max_drop, "the drop", high, " points", perfect=0))
         if self.min_metric is not None and result.metric_low is not None:
-            found.append(
-                _Bound("--min-metric", self.min_metric, "the metric", result.metric_low, "", result.metric_ceiling)
-            )
+            low = result.metric_low
+            found.append(_Bound("--min-metric", self.min_metric, "the metric", low, "", perfect=result.metric_ceiling))
         return found
 
 
@@ -118,17 +124,28 @@ class _Bound:
         return f"{self.flag} {self.limit:g}"
 
     @property
+    def is_upper_limit(self) -> bool:
+        return self.flag.startswith("--max")
+
+    @property
     def is_kept(self) -> bool:
-        return self.value <= self.limit if self.flag.startswith("--max") else self.value >= self.limit
+        return self.value <= self.limit if self.is_upper_limit else self.value >= self.limit
 
     def distances(self) -> tuple[float, float]:
         """How far the bound and the limit lie on the worse side of the perfect figure."""
         assert self.perfect is not None
-        sign = -1 if self.flag.startswith("--max") else 1
-        shown, allowed = sign * (self.perfect - self.value), sign * (self.perfect - self.limit)
-        if not self.unit:
-            return shown, allowed
-        return -math.log1p(-min(shown, 99.9) / 100), -math.log1p(-min(allowed, 99.9) / 100)  # shares multiply
+        sign = -1 if self.is_upper_limit else 1
+        shown = sign * (self.perfect - self.value)
+        allowed = sign * (self.perfect - self.limit)
+        is_percentage = bool(self.unit)
+        if is_percentage:
+            return _log_loss(shown), _log_loss(allowed)
+        return shown, allowed
+
+
+def _log_loss(percent: float) -> float:
+    """A share of misses on a log scale, as the shares that are kept multiply."""
+    return -math.log1p(-min(percent, 99.9) / 100)
 
 
 def without_task(option: str, raw_because: str) -> Error:

@@ -13,6 +13,7 @@ from onnxq.numerics.arrays import Array
 _MOST_PARTS = 64  # more than that is a stack of time steps or rows, not of different quantities
 _MOST_STEPS = 12
 Painter = Callable[[Mapping[str, Any]], Array]
+"""From one run's outputs, an array of a tensor's shape that holds the part of each element."""
 
 
 class OutputParts:
@@ -33,7 +34,8 @@ class OutputParts:
     def _painter(self, tensor: Tensor, steps: int) -> Painter:
         node = tensor.producer
         if node is None or not _is_joined(tensor, steps) or len(self.names) >= _MOST_PARTS:
-            shape, index = tap_shape(self._model, tensor), len(self.names)
+            shape = tap_shape(self._model, tensor)
+            index = len(self.names)
             self.names.append(tensor.name)
             return lambda values: np.full(values[shape], index, np.int16)
         if node.kind == "Concat":
@@ -47,6 +49,7 @@ class OutputParts:
 
 
 def _is_joined(tensor: Tensor, steps: int) -> bool:
+    """Whether a Concat makes the tensor, with only rearranging ops after it, within this many nodes."""
     node = tensor.producer
     if node is None or not steps:
         return False

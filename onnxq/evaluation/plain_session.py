@@ -5,26 +5,30 @@ onnxruntime's version and on the CPU.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-
-import numpy as np
+from collections.abc import Iterable, Iterator, Sequence
 
 from onnxq.data.batch import Batch
 from onnxq.errors import Error, one_line
+from onnxq.evaluation.output_sums import TensorSums
 from onnxq.graph.ir import Model
 from onnxq.graph.quantizers import quantizer_formats
 from onnxq.numerics.arrays import Array, as_array
-from onnxq.numerics.signal import SignalAndNoise
 from onnxq.passes.prepare import runnable
-from onnxq.runtime.session import EXACT_OPTION, Runtime, Session
+from onnxq.runtime.ort_backends import PlainBackend, Runtime
+from onnxq.runtime.ort_setup import EXACT_OPTION
+from onnxq.runtime.runner import Backend, run_batches
 from onnxq.storage.metadata import read_metadata
 
-Outputs = dict[str, Array]
-_MOST_RUNS, _MOST_KEPT_BYTES = 4, 1 << 26
+_Arrays = dict[str, Array]
+"""One run's outputs."""
+
+_MOST_RUNS = 4
+_MOST_KEPT_BYTES = 1 << 26
 _ALLOWED_LOSS_DB = 3.0
 _CHANCE_DB = 10.0  # what rounding another way may add to the noise of one value; it falls with the root of their count
 _HARMLESS_DB = 60.0
-_ALLOWED_WRONG_SHARE, _ALLOWED_SIZE_SHARE = 0.01, 0.1
+_ALLOWED_WRONG_SHARE = 0.01
+_ALLOWED_SIZE_SHARE = 0.1
 
 
 def plain_session_warnings(source: Model, finished: Model, batches: Sequence[Batch], runtime: Runtime) -> list[str]:
@@ -32,68 +36,78 @@ def plain_session_warnings(source: Model, finished: Model, batches: Sequence[Bat
 
     It runs the first few batches, in one session at a time. With none, it only loads the model.
     """
-    plain, failure = [], None
     try:
-        plain = _first_outputs(Session(finished, runtime, exact=False), batches[:_MOST_RUNS])
-        batches = batches[: len(plain)]
-        if not batches:
-            return []
+        problem = _problem(source, finished, batches[:_MOST_RUNS], runtime)
+    except Error:  # an exact session fails too, as with a custom op that has no library, so no option would help
+        return []
+    return [] if problem is None else [f"A plain onnxruntime session {problem}. {_advice(finished)}"]
+
+
+def _problem(source: Model, finished: Model, batches: Sequence[Batch], runtime: Runtime) -> str | None:
+    """What goes wrong only in a plain session. It raises if an exact one fails."""
+    plain = []
+    failure = None
+    try:
+        plain = _as_many_as_fit(_outputs(PlainBackend(runtime), finished, batches))
     except Error as error:
-        batches, failure = batches[:1], one_line(error.__cause__ or error)
-    try:
-        exact = _outputs(finished, batches, runtime)
-        if failure is not None:
-            return [f"A plain onnxruntime session fails on this model: {failure.rstrip('.')}. {_advice(finished)}"]
-        # The source is the largest of the models, and is not needed where the two sessions agree.
-        if _systematic_loss(exact, exact, plain) is None:
-            return []
-        loss = _systematic_loss(_outputs(runnable(source), batches, runtime), exact, plain)
-    except Error:  # as with a custom op that has no library: the option would not help
-        return []
-    if loss is None:
-        return []
-    return [f"A plain onnxruntime session is less accurate than reported on this machine: {loss}. {_advice(finished)}"]
+        failure = one_line(error.__cause__ or error).rstrip(".")
+    if failure is not None:
+        list(_outputs(runtime, finished, batches[:1]))
+        return f"fails on this model: {failure}"
+    if not plain:
+        return None
+    batches = batches[: len(plain)]
+    exact = list(_outputs(runtime, finished, batches))
+    # The source is the largest of the models, and is not needed where the two sessions agree.
+    if _systematic_loss(wanted=exact, exact=exact, plain=plain) is None:
+        return None
+    wanted = list(_outputs(runtime, runnable(source), batches))
+    loss = _systematic_loss(wanted, exact, plain)
+    return None if loss is None else f"is less accurate than reported on this machine: {loss}"
 
 
 def _advice(finished: Model) -> str:
-    option = f'Call add_session_config_entry("{EXACT_OPTION}", "1") on its SessionOptions'
-    if "fp8" in (formats := quantizer_formats(finished)):
+    formats = quantizer_formats(finished)
+    if "fp8" in formats:
         return "Its optimizer misreads FP8. Set graph_optimization_level to ORT_DISABLE_ALL on its SessionOptions"
     if formats == ["int4"]:
         exact_sums = 'add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")'
         return f"MatMulNBits rounds its input to INT8. To keep that float, call {exact_sums} on its SessionOptions"
-    if read_metadata(finished).get("full_range_weights"):
+    metadata = read_metadata(finished)
+    if metadata.get("full_range_weights"):
         return "This CPU's integer sums may saturate. Drop --full-range-weights, unless it is for another CPU"
-    if read_metadata(finished).get("target") == "onnxruntime":
+    option = f'Call add_session_config_entry("{EXACT_OPTION}", "1") on its SessionOptions'
+    if metadata.get("target") == "onnxruntime":
         return f"{option}, which also turns its integer kernels off"
     return f"{option}, or quantize with --target onnxruntime to deploy there"
 
 
-def _first_outputs(session: Session, batches: Iterable[Batch]) -> list[Outputs]:
-    """The outputs of as many batches as are cheap to keep."""
-    runs, size = [], 0
-    for batch in batches:
-        runs.append(_run(session, batch))
-        size += sum(values.nbytes for values in runs[-1].values())
+def _outputs(backend: Backend, model: Model, batches: Iterable[Batch]) -> Iterator[_Arrays]:
+    for outputs in run_batches(backend.open(model), batches):
+        yield {name: as_array(value) for name, value in outputs.items()}
+
+
+def _as_many_as_fit(runs: Iterable[_Arrays]) -> list[_Arrays]:
+    """The first runs, up to the one that makes them too large to keep cheaply."""
+    kept = []
+    size = 0
+    for outputs in runs:
+        kept.append(outputs)
+        size += sum(values.nbytes for values in outputs.values())
         if size > _MOST_KEPT_BYTES:
             break
-    return runs
+    return kept
 
 
-def _outputs(model: Model, batches: Iterable[Batch], runtime: Runtime) -> list[Outputs]:
-    session = Session(model, runtime)
-    return [_run(session, batch) for batch in batches]
-
-
-def _run(session: Session, batch: Batch) -> Outputs:
-    return {name: as_array(value) for name, value in session.run(batch.feed, batch.label).items()}
-
-
-def _systematic_loss(wanted: list[Outputs], exact: list[Outputs], plain: list[Outputs]) -> str | None:
+def _systematic_loss(wanted: list[_Arrays], exact: list[_Arrays], plain: list[_Arrays]) -> str | None:
     """What an output loses in at least half of the runs. In fewer, a near tie may just have gone the other way."""
-    for name in (name for name in wanted[0] if name in plain[0]):
-        runs = zip(wanted, exact, plain, strict=True)
-        losses = [loss for run in runs if (loss := _loss(*(outputs[name] for outputs in run))) is not None]
+    shared_names = [name for name in wanted[0] if name in plain[0]]
+    for name in shared_names:
+        losses = []
+        for want, exact_run, plain_run in zip(wanted, exact, plain, strict=True):
+            loss = _loss(want[name], exact_run[name], plain_run[name])
+            if loss is not None:
+                losses.append(loss)
         if 2 * len(losses) >= len(wanted):
             return f"output {name!r} has {losses[0]}"
     return None
@@ -102,18 +116,17 @@ def _systematic_loss(wanted: list[Outputs], exact: list[Outputs], plain: list[Ou
 def _loss(want: Array, exact: Array, plain: Array) -> str | None:
     """How `plain` is clearly further from `want` than `exact` is, if it is."""
     if not want.shape == exact.shape == plain.shape:
-        is_worse = abs(plain.size - want.size) > 2 * abs(exact.size - want.size) + _ALLOWED_SIZE_SHARE * want.size
-        return f"{plain.size} values instead of {exact.size}" if is_worse else None
+        allowed = 2 * abs(exact.size - want.size) + _ALLOWED_SIZE_SHARE * want.size
+        return f"{plain.size} values instead of {exact.size}" if abs(plain.size - want.size) > allowed else None
+    exact_sums = TensorSums.of_one_run(want, exact)
+    plain_sums = TensorSums.of_one_run(want, plain)
     if want.dtype.kind != "f":
-        exact_wrong, plain_wrong = (int(np.count_nonzero(got != want)) for got in (exact, plain))
-        is_worse = plain_wrong > 2 * exact_wrong + _ALLOWED_WRONG_SHARE * want.size
-        return f"{plain_wrong} of {want.size} values wrong instead of {exact_wrong}" if is_worse else None
-    exact_db, plain_db = _sqnr_db(want, exact), _sqnr_db(want, plain)
-    least_db = min(exact_db - _ALLOWED_LOSS_DB - _CHANCE_DB / math.sqrt(want.size or 1), _HARMLESS_DB)
+        exact_wrong = exact_sums.disagreements
+        plain_wrong = plain_sums.disagreements
+        allowed = 2 * exact_wrong + _ALLOWED_WRONG_SHARE * want.size
+        return f"{plain_wrong} of {want.size} values wrong instead of {exact_wrong}" if plain_wrong > allowed else None
+    exact_db = exact_sums.error.sqnr_db
+    plain_db = plain_sums.error.sqnr_db
+    chance_db = _CHANCE_DB / math.sqrt(want.size or 1)
+    least_db = min(exact_db - _ALLOWED_LOSS_DB - chance_db, _HARMLESS_DB)
     return f"an SQNR of {plain_db:.1f} dB instead of {exact_db:.1f}" if plain_db < least_db else None
-
-
-def _sqnr_db(want: Array, got: Array) -> float:
-    error = SignalAndNoise()
-    error.add(want, got)
-    return error.sqnr_db

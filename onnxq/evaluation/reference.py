@@ -14,13 +14,16 @@ from onnxq.evaluation.tasks import choose_task
 from onnxq.evaluation.tasks.base import Evidence, Example, Task
 from onnxq.evaluation.tasks.classify import Classify
 from onnxq.evaluation.tasks.language import Language
-from onnxq.graph.choices import find_choices
+from onnxq.graph.choices import Choice, find_choices
 from onnxq.graph.functions import inline_local_functions
 from onnxq.graph.ir import Model, Tensor
 from onnxq.numerics.arrays import Array, as_array
 from onnxq.passes.probe import Probe
+from onnxq.runtime.ort_backends import Runtime
+from onnxq.runtime.runner import Runner
 
-_EXAMPLES, _MOST_EXAMPLE_BYTES = 8, 1 << 25
+_EXAMPLES = 8
+_MOST_EXAMPLE_BYTES = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class ReferenceRun:
 
 @dataclass(frozen=True)
 class ChoiceValues:
-    """What one choice was made by in one run, and what it gave."""
+    """The inputs and the results of one choice, in one run."""
 
     inputs: list[Array]
     results: list[Array]
@@ -50,7 +53,7 @@ class ChoiceSpec:
     op: str
     axis: int
     inputs: dict[int, str]
-    """Those that are judged, by position. One that is also an output is judged there."""
+    """The names of the inputs that are judged, by position. One that is also an output is judged as an output."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,14 @@ class OutputLayout:
     """Which of the reference's tensors are judged, and how."""
 
     part_names: Mapping[str, Sequence[str]]
-    """For each output that is compared."""
+    """The names of the parts of each output that is compared."""
     state: frozenset[str]
+    """The outputs that only feed the next step."""
     decided: frozenset[str]
     """The outputs that only say what was chosen."""
     choices: Sequence[ChoiceSpec]
     holds_choices: bool
+    """Whether a judged model must be made to follow FP32's choices."""
 
     @property
     def answers(self) -> list[str]:
@@ -79,29 +84,41 @@ class Reference(Probe):
         outputs = {tensor.name: tensor for tensor in self.model.graph.outputs}
         _require_among("--output-mask", [criteria.output_mask], "input", model.graph.inputs, model)
         _require_among("--judge-output", criteria.judged_outputs, "output", outputs.values(), model)
-        self._criteria, names = criteria, [x for x in outputs if x in (criteria.judged_outputs or outputs)]
-        self._kept = list(outputs) if criteria.metric else names
-        state = frozenset(() if criteria.judged_outputs else criteria.state)
-        state = state if len(state) < len(outputs) else frozenset()
-        choices = find_choices(self.model, [name for name in names if name not in state])
-        self._choices, specs = choices.found, []
+        compared = [name for name in outputs if name in (criteria.judged_outputs or outputs)]
+        state = _state_outputs(criteria, len(outputs))
+        choices = find_choices(self.model, [name for name in compared if name not in state])
+        specs = [_spec_of(choice, compared) for choice in choices.found]
         for choice in choices.found:
-            judged = {index: x.name for index, x in enumerate(choice.inputs) if x.name not in names}
-            specs.append(ChoiceSpec(choice.node.name, choice.node.kind, choice.node.attrs.get("axis", -1), judged))
             for tensor in (*choice.inputs, *choice.results):
                 self.watch(tensor.name, tensor)
-        self._parts = {name: OutputParts(self.model, outputs[name]) for name in names}
+        self._criteria = criteria
+        self._choices = choices.found
+        self._kept = list(outputs) if criteria.metric else compared  # the user's metric may read any output
+        self._parts = {name: OutputParts(self.model, outputs[name]) for name in compared}
         part_names = {name: [] if name in state else parts.names for name, parts in self._parts.items()}
         self.layout = OutputLayout(part_names, state, choices.decided_outputs, specs, choices.must_be_held)
         self.watch_outputs()
 
-    def run_of(self, batch: Batch, values: Mapping[Any, Any]) -> ReferenceRun:
-        owners = {name: self._parts[name].owners(values) for name in self.layout.answers}
+    def runs_for(self, batches: Iterable[Batch], runtime: Runtime) -> Iterator[ReferenceRun]:
+        """Its results for many batches, which run in parallel."""
+        return self.digests(batches, runtime, "running FP32", self.run_of)
+
+    def run_on(self, runner: Runner, batch: Batch) -> ReferenceRun:
+        """Its results for one batch, from a runner of `self.model`."""
+        return self.run_of(batch, self.picked(runner.run(batch.feed, batch.label)))
+
+    def run_of(self, batch: Batch, watched: Mapping[Any, Any]) -> ReferenceRun:
+        """What is kept of one batch's watched tensors."""
+        outputs = {name: watched[name] for name in self._kept}
+        owners = {name: self._parts[name].owners(watched) for name in self.layout.answers}
         choices = [
-            ChoiceValues(*([values[x.name] for x in side] for side in (one.inputs, one.results)))
-            for one in self._choices
+            ChoiceValues(
+                inputs=[watched[tensor.name] for tensor in choice.inputs],
+                results=[watched[tensor.name] for tensor in choice.results],
+            )
+            for choice in self._choices
         ]
-        return ReferenceRun(batch, {name: values[name] for name in self._kept}, owners, choices)
+        return ReferenceRun(batch, outputs, owners, choices)
 
     def task_for(self, runs: Iterable[ReferenceRun]) -> tuple[Task | str, Criteria]:
         """The task that the first few runs fit, or why the raw outputs are judged.
@@ -126,7 +143,7 @@ class Reference(Probe):
     def _evidence(self, runs: Iterable[ReferenceRun]) -> Evidence:
         examples: list[Example] = []
         for run in runs:
-            examples += [one for one, _ in examples_of(run, self.layout.answers, self._criteria)]
+            examples += [example for example, _ in examples_of(run, self.layout.answers, self._criteria)]
             size = len(examples) * sum(values.nbytes for values in examples[0].outputs.values())
             if len(examples) >= _EXAMPLES or size > _MOST_EXAMPLE_BYTES:
                 break
@@ -135,29 +152,48 @@ class Reference(Probe):
 
 def examples_of(run: ReferenceRun, names: Sequence[str], criteria: Criteria) -> Iterator[tuple[Example, Any]]:
     """Each sample of a run, with the index that takes it out of another model's outputs."""
-    outputs, count = {name: as_array(run.outputs[name]) for name in names}, run.batch.count
-    for rows in sample_rows(outputs.values(), count):
-        feed = {
-            name: x[rows] if np.shape(x)[:1] == (count,) and rows is not ... else x
-            for name, x in run.batch.feed.items()
-        }
-        mask = None if criteria.output_mask is None else feed[criteria.output_mask]
-        yield (
-            Example(
-                feed,
-                {name: values[rows] for name, values in outputs.items()},
-                mask,
-                count if rows is ... else 1,
-                not run.batch.samples,
-            ),
-            rows,
+    batch = run.batch
+    outputs = {name: as_array(run.outputs[name]) for name in names}
+    for rows in sample_rows(outputs.values(), batch.count):
+        is_whole_batch = rows is ...
+        feed = dict(batch.feed) if is_whole_batch else _feed_of_sample(batch, rows)
+        example = Example(
+            feed=feed,
+            outputs={name: values[rows] for name, values in outputs.items()},
+            mask=None if criteria.output_mask is None else feed[criteria.output_mask],
+            count=batch.count if is_whole_batch else 1,
+            continues=not batch.samples,
         )
+        yield example, rows
 
 
 def sample_rows(arrays: Iterable[Array], count: int) -> list[Any]:
-    """An index for each sample of a run, or one for the whole run where an array has no row for each."""
+    """An index for each sample of a run. Where an array has no row for each, it is `[...]`: the whole run as one."""
     has_rows = count > 1 and all(values.shape[:1] == (count,) for values in arrays)
     return [slice(row, row + 1) for row in range(count)] if has_rows else [...]
+
+
+def _feed_of_sample(batch: Batch, rows: slice) -> dict[str, Any]:
+    """One sample's inputs. An input with no row for each sample stays whole."""
+    feed = {}
+    for name, values in batch.feed.items():
+        has_rows = np.shape(values)[:1] == (batch.count,)
+        feed[name] = values[rows] if has_rows else values
+    return feed
+
+
+def _state_outputs(criteria: Criteria, output_count: int) -> frozenset[str]:
+    """The outputs that count only as state. There are none if the user chose the outputs, or if all are state."""
+    state = frozenset(criteria.state)
+    if criteria.judged_outputs or len(state) >= output_count:
+        return frozenset()
+    return state
+
+
+def _spec_of(choice: Choice, compared_outputs: Sequence[str]) -> ChoiceSpec:
+    node = choice.node
+    inputs = {index: tensor.name for index, tensor in enumerate(choice.inputs) if tensor.name not in compared_outputs}
+    return ChoiceSpec(node=node.name, op=node.kind, axis=node.attrs.get("axis", -1), inputs=inputs)
 
 
 def _require_among(option: str, given: Iterable[str | None], kind: str, known: Iterable[Tensor], model: Model) -> None:

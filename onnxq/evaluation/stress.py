@@ -16,11 +16,13 @@ from onnxq.errors import Error
 from onnxq.evaluation.reference import Reference, ReferenceRun
 from onnxq.numerics.arrays import Array, as_array, largest_magnitude
 from onnxq.numerics.intervals import peak_growth, tail_exponent
-from onnxq.runtime.session import Session
+from onnxq.runtime.runner import Runner
 
 _LEAST_VALUES = 8  # a smaller input is a setting, such as a threshold or a length
 _MOST_BLENDED_VALUES = 4096  # a larger sample has so many values that its clipping is much like any other's
-_BLENDS, _UNJOINED_BLENDS, _LEAST_BLENDED = 256, 64, 4
+_BLENDS = 256
+_UNJOINED_BLENDS = 64  # where each takes a run of its own
+_LEAST_BLENDED = 4  # samples to blend from
 _LEAST_LEVELS = 16  # an input with fewer is a mask or a code
 _LEAST_GROWTH = 1.05
 _LEAST_OFFSET = 4  # standard deviations
@@ -34,13 +36,18 @@ class Stress:
     peaks: Sequence[ReferenceRun] = ()
     blends: Sequence[ReferenceRun] = ()
 
+    @property
+    def runs(self) -> list[ReferenceRun]:
+        return [*self.peaks, *self.blends]
+
 
 class StressSource:
     """What the made-up samples are made from: each float input's peaks, its largest run, and some small runs."""
 
     def __init__(self, batches: Iterable[Batch] = ()) -> None:
         self._peaks: dict[str, list[float]] = {}
-        self._largest: dict[str, tuple[float, Batch]] = {}
+        self._largest_peak: dict[str, float] = {}
+        self._largest_batch: dict[str, Batch] = {}
         self._offsets: dict[str, float] = {}
         self._small: list[Batch] = []
         for batch in batches:
@@ -50,61 +57,70 @@ class StressSource:
         return bool(self._peaks)
 
     def add(self, batch: Batch) -> None:
-        for one in batch.joined_from or [batch]:
-            arrays = {name: values for name, values in one.feed.items() if isinstance(values, np.ndarray)}
+        for part in batch.joined_from or [batch]:
+            arrays = {name: values for name, values in part.feed.items() if isinstance(values, np.ndarray)}
             for name, values in arrays.items():
                 if values.dtype.kind == "f" and values.size >= _LEAST_VALUES:
-                    offset = self._offsets.setdefault(name, _offset(values))
-                    peak = float(largest_magnitude(values - offset))
-                    self._peaks.setdefault(name, []).append(peak)
-                    if name not in self._largest or peak > self._largest[name][0]:
-                        self._largest[name] = peak, one
-            is_small = arrays.keys() == one.feed.keys() and sum(map(np.size, arrays.values())) <= _MOST_BLENDED_VALUES
-            self._small += [one] if is_small and len(self._small) < _BLENDS else []
+                    self._add_peak(name, part)
+            size = sum(values.size for values in arrays.values())
+            is_small = arrays.keys() == part.feed.keys() and size <= _MOST_BLENDED_VALUES
+            if is_small and len(self._small) < _BLENDS:
+                self._small.append(part)
 
-    def stress(self, reference: Reference, open_session: Callable[[], Session], mask: str | None) -> Stress:
+    def stress(self, reference: Reference, get_runner: Callable[[], Runner], mask: str | None) -> Stress:
         """The reference's results for those of the made-up samples that it can take."""
-
-        def runs(batches: Iterable[Batch]) -> list[ReferenceRun]:
-            found = []
-            for batch in batches:
-                with suppress(Error, MemoryError):  # made-up values may ask for any size
-                    run = reference.run_of(batch, reference.picked(open_session().run(batch.feed)))
-                    if not any(x.dtype.kind == "f" and np.isnan(x).any() for x in map(as_array, run.outputs.values())):
-                        found.append(run)
-            return found
-
         exponents = {name: tail_exponent(np.array(peaks)) for name, peaks in self._peaks.items()}
         if not exponents:
             return Stress()
-        name = max(exponents, key=exponents.__getitem__)
-        growth, largest = peak_growth(exponents[name], len(self._peaks[name])), self._largest[name][1]
+        heaviest = max(exponents, key=exponents.__getitem__)
+        blends = self._blends(mask)
+        blend_runs = []
+        if blends and all(can_join(blends[0], other) for other in blends):
+            # One run is far quicker, and only their total error is needed.
+            blend_runs = _usable_runs(reference, get_runner, [replace(joined(blends), count=1)])
+        peak_runs = []
+        growth = peak_growth(exponents[heaviest], len(self._peaks[heaviest]))
+        if growth >= _LEAST_GROWTH:
+            peak_runs = _usable_runs(reference, get_runner, [self._grown_peak(heaviest, growth)])
+        if not blend_runs:
+            blend_runs = _usable_runs(reference, get_runner, blends[:_UNJOINED_BLENDS])
+        return Stress(exponents[heaviest], peak_runs, blend_runs)
+
+    def _add_peak(self, name: str, batch: Batch) -> None:
+        values = batch.feed[name]
+        offset = self._offsets.setdefault(name, _offset(values))
+        peak = float(largest_magnitude(values - offset))
+        self._peaks.setdefault(name, []).append(peak)
+        if name not in self._largest_peak or peak > self._largest_peak[name]:
+            self._largest_peak[name] = peak
+            self._largest_batch[name] = batch
+
+    def _grown_peak(self, name: str, growth: float) -> Batch:
+        """The batch in which an input is largest, with that input scaled up about its offset."""
+        largest = self._largest_batch[name]
         offset = self._offsets[name]
         with np.errstate(over="ignore"):
-            peak = replace(largest, feed=largest.feed | {name: offset + (largest.feed[name] - offset) * growth})
-        blends = self._blends(mask)
-        # As one run where the model takes that, which is far quicker. Only their total error is needed.
-        is_joinable = bool(blends) and all(can_join(blends[0], other) for other in blends)
-        together = runs([replace(joined(blends), count=1)] if is_joinable else [])
-        return Stress(
-            exponents[name], runs([peak] * (growth >= _LEAST_GROWTH)), together or runs(blends[:_UNJOINED_BLENDS])
-        )
+            grown = offset + (largest.feed[name] - offset) * growth
+        return replace(largest, feed=largest.feed | {name: grown})
 
     def _blends(self, mask: str | None) -> list[Batch]:
-        """An input that cannot be blended, such as a code, is that of the first of the two samples.
+        """Blends of random pairs of the small samples.
 
-        There are none where padding differs, as one sample's padding would be blended into another's tokens.
+        An input that cannot be blended, such as a code, is that of the first of the pair. There are no blends where
+        padding differs, as one sample's padding would be blended into another's tokens.
         """
         count = len(self._small)
-        if count < _LEAST_BLENDED or len({tuple(x.shape for x in one.feed.values()) for one in self._small}) > 1:
+        shapes = {tuple(values.shape for values in batch.feed.values()) for batch in self._small}
+        if count < _LEAST_BLENDED or len(shapes) > 1:
             return []
         generator = np.random.default_rng(0)
         first = generator.integers(count, size=_BLENDS)
         second = (first + generator.integers(1, count, size=_BLENDS)) % count
         blended = {}
         for name in self._small[0].feed:
-            values = np.stack([one.feed[name] for one in self._small])
-            if not (values != values[0]).any():
+            values = np.stack([batch.feed[name] for batch in self._small])
+            varies = (values != values[0]).any()
+            if not varies:
                 continue
             if name == mask:
                 return []
@@ -115,6 +131,20 @@ class StressSource:
         parents = [self._small[index] for index in first]
         feeds = [{name: np.asarray(values[index]) for name, values in blended.items()} for index in range(_BLENDS)]
         return [replace(parent, feed=parent.feed | feed) for parent, feed in zip(parents, feeds, strict=True)]
+
+
+def _usable_runs(
+    reference: Reference, get_runner: Callable[[], Runner], batches: Iterable[Batch]
+) -> list[ReferenceRun]:
+    """The reference's results for the batches on which it neither fails nor gives NaN."""
+    runs = []
+    for batch in batches:
+        with suppress(Error, MemoryError):  # made-up values may ask for any size
+            run = reference.run_on(get_runner(), batch)
+            outputs = map(as_array, run.outputs.values())
+            if not any(values.dtype.kind == "f" and np.isnan(values).any() for values in outputs):
+                runs.append(run)
+    return runs
 
 
 def _blended(values: Array, first: Array, second: Array, generator: np.random.Generator) -> Array:
@@ -142,4 +172,6 @@ def _offset(values: Array) -> float:
     """The level that an input varies about, such as a pressure's, where that is far from zero."""
     with np.errstate(all="ignore"):
         mean = float(values.mean(dtype=np.float64))
-        return mean if abs(mean) > _LEAST_OFFSET * float(values.std(dtype=np.float64)) > 0 else 0.0
+        deviation = float(values.std(dtype=np.float64))
+    is_far = deviation > 0 and abs(mean) > _LEAST_OFFSET * deviation
+    return mean if is_far else 0.0

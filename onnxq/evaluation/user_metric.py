@@ -32,7 +32,8 @@ class UserMetric:
 
     def __init__(self, function: Metric) -> None:
         self._function = function
-        self._runs: tuple[list[Outputs], list[Outputs]] = ([], [])
+        self._wanted: list[Outputs] = []
+        self._given: list[Outputs] = []
         self._samples: list[Array] = []
         """For each run, the numbers of its samples."""
         self._sample_count = 0
@@ -40,29 +41,31 @@ class UserMetric:
 
     def add(self, expected: ReferenceRun, outputs: Outputs) -> None:
         batch = expected.batch
-        self._runs[0].append(expected.outputs)
-        self._runs[1].append(outputs)
+        self._wanted.append(expected.outputs)
+        self._given.append(outputs)
         self._sample_count += batch.samples
         self._samples.append(np.arange(self._sample_count - batch.count, self._sample_count))
-        for name, values in self._extras.items():
-            values.append(batch.feed if name == "inputs" else list(range(batch.first, batch.first + batch.count)))
+        if "inputs" in self._extras:
+            self._extras["inputs"].append(batch.feed)
+        if "indices" in self._extras:
+            self._extras["indices"].append(list(range(batch.first, batch.first + batch.count)))
 
     def fill(self, result: Comparison, with_bound: bool) -> Comparison:
         """The result with the metric. Its bound takes a dozen more calls of the function."""
-        score = self._call(*self._runs, **self._extras)
+        score = self._call(self._wanted, self._given, self._extras)
         if not with_bound:
             return replace(result, metric=score)
         # A metric that counts right answers stays the same when the error shrinks a little. It shows no chance of a
         # miss until it has seen one, so it is allowed a few, each of which costs one sample's share of its scale.
         is_stepwise = self._with_error_scaled(0.99) == score
-        perfect = self._with_error_scaled(0) if is_stepwise else math.inf
+        perfect = self._call(self._wanted, self._wanted, self._extras) if is_stepwise else math.inf
         unseen = _UNSEEN_MISSES * max(abs(perfect), 1) / self._sample_count if math.isfinite(perfect) else 0
         with np.errstate(invalid="ignore"):  # an infinite score has no spread
             low = score - math.hypot(self._margin_for_chance(), unseen)
         return replace(result, metric=score, metric_low=low, metric_ceiling=perfect if unseen else None)
 
     def _margin_for_chance(self) -> float:
-        """By a jackknife over groups of samples.
+        """How far the score may be too high by chance, from a jackknife over groups of samples.
 
         A function with neither `inputs` nor `indices` may pair the runs with labels of its own by their position.
         So there a group keeps its place, and only loses its error.
@@ -81,24 +84,24 @@ class UserMetric:
         return float(stdtrit(groups - 1, SCORE_LEVEL) * standard_error)
 
     def _with_error_scaled(self, factor: float) -> float:
-        wanted, given = self._runs
-        if not factor:
-            return self._call(wanted, wanted, **self._extras)
-        scaled = [_error_scaled(want, got, factor) for want, got in zip(wanted, given, strict=True)]
-        return self._call(wanted, scaled, **self._extras)
+        runs = zip(self._wanted, self._given, strict=True)
+        scaled = [_error_scaled(want, got, factor) for want, got in runs]
+        return self._call(self._wanted, scaled, self._extras)
 
     def _without_runs(self, group: int, groups: int) -> float:
         kept = [numbers[0] % groups != group for numbers in self._samples]
+        wanted = list(compress(self._wanted, kept))
+        given = list(compress(self._given, kept))
         extras = {name: list(compress(values, kept)) for name, values in self._extras.items()}
-        return self._call(*(list(compress(side, kept)) for side in self._runs), **extras)
+        return self._call(wanted, given, extras)
 
     def _without_error(self, group: int, groups: int) -> float:
-        runs = zip(*self._runs, self._samples, strict=True)
+        runs = zip(self._wanted, self._given, self._samples, strict=True)
         mixed = [_exact_in_rows(want, got, numbers % groups == group) for want, got, numbers in runs]
-        return self._call(self._runs[0], mixed, **self._extras)
+        return self._call(self._wanted, mixed, self._extras)
 
-    def _call(self, *runs: list[Outputs], **extras: list[Any]) -> float:
-        score = self._function(*runs, **extras)
+    def _call(self, wanted: list[Outputs], given: list[Outputs], extras: dict[str, list[Any]]) -> float:
+        score = self._function(wanted, given, **extras)
         try:
             return float(score)
         except (TypeError, ValueError) as cause:
@@ -134,8 +137,12 @@ def wanted_extras(function: Metric) -> list[str]:
         signature = inspect.signature(function)
     except ValueError:  # some built-in functions have none
         return []
-    later = [x for i, x in enumerate(signature.parameters.values()) if i > 1 or x.kind is x.KEYWORD_ONLY]
-    extras = [x.name for x in later if x.name in _EXTRAS and (x.default is x.empty or x.default is None)]
+    extras = []
+    for position, parameter in enumerate(signature.parameters.values()):
+        follows_outputs = position >= 2 or parameter.kind is parameter.KEYWORD_ONLY
+        has_own_default = parameter.default is not parameter.empty and parameter.default is not None
+        if parameter.name in _EXTRAS and follows_outputs and not has_own_default:
+            extras.append(parameter.name)
     try:
         signature.bind([], [], **dict.fromkeys(extras))
     except TypeError:

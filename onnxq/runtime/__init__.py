@@ -1,1 +1,1 @@
-"""Running models: onnxruntime sessions, the executors of long jobs, and TensorRT's builder."""
+"""Running models: the backends that open them, the executors of long jobs, and TensorRT's builder."""

@@ -14,14 +14,15 @@ from onnxq.data.profile import DataProfile
 from onnxq.data.samples import Samples, Selection
 from onnxq.errors import Breakdown, Error, one_line
 from onnxq.progress import bar
-from onnxq.runtime.executor import Executor, Job, Merged
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.executor import Executor, Job, Merged, SharedTask
+from onnxq.runtime.ort_backends import Runtime
 
 _TASKS_PER_WORKER = 2  # each starts a session, and a lost worker loses one
 _MOST_RESENDS = 3
 _CORES_PER_LOCAL_WORKER = 4
 _LOCAL = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL, "memory_limit": 0}
-_CONNECT_SECONDS, _WORKER_SECONDS = 10, 60
+_CONNECT_SECONDS = 10
+_WORKER_SECONDS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,20 +46,22 @@ class DaskExecutor(Executor):
             )
         reopen = samples.opener(replace(samples.data, source=str(Path(source).absolute())))
         count = self.task_count
-        results = self.map(_run_share, (job, reopen), [selection.split(index, count) for index in range(count)])
+        shares = [selection.split(index, count) for index in range(count)]
+        results = self.map(_run_share, (job, reopen), shares)
         total, samples.profile = next(results)
         for result, profile in results:
             total.merge(result)
             samples.profile.merge(profile)
         return total
 
-    def map(self, task: Callable[[Any, Any, Runtime], Any], shared: Any, shares: Sequence[Any]) -> Iterator[Any]:
+    def map(self, task: SharedTask, shared: Any, shares: Sequence[Any]) -> Iterator[Any]:
         """The task's result for each share, in order, so that sums repeat exactly. `shared` is sent once."""
         from distributed import CancelledError, KilledWorker
 
-        parcel = _Parcel((shared, replace(self.runtime, threads=self.worker_threads)))
+        worker_runtime = replace(self.runtime, threads=self.worker_threads)
+        parcel = _Parcel((shared, worker_runtime))
         try:
-            futures = self._submitted(task, parcel, shares)
+            futures = self._submit(task, parcel, shares)
             for index in bar("on the cluster", "tasks", range(len(shares))):
                 for resends in range(_MOST_RESENDS + 1):
                     try:
@@ -67,23 +70,23 @@ class DaskExecutor(Executor):
                     except CancelledError:  # Dask runs a lost task again, unless the parcel's last copy went with it
                         if resends == _MOST_RESENDS:
                             raise
-                        futures = self._submitted(task, parcel, shares[index:])
+                        futures = self._submit(task, parcel, shares[index:])
                 yield result
         except (KilledWorker, CancelledError, OSError) as cause:
             reason = one_line(cause) if isinstance(cause, OSError) else "its workers kept dying"
             raise Breakdown(f"the cluster could not finish: {reason}. Check its workers' memory and logs") from cause
 
-    def _submitted(self, task: Callable[..., Any], parcel: "_Parcel", shares: Sequence[Any]) -> list[Any]:
+    def _submit(self, task: SharedTask, parcel: "_Parcel", shares: Sequence[Any]) -> list[Any]:
+        """Send the parcel to the cluster, and start the task on each share. Returns their futures."""
         self.client.wait_for_workers(1, timeout=_WORKER_SECONDS)
         (sent,) = self.client.scatter([parcel], hash=False)
         # Left to itself, Dask would queue the tasks on the one worker that holds the parcel.
         workers = cycle(self.client.nthreads() or [None])
-        return [
-            self.client.submit(
-                _opened, task, sent, _Parcel(share), pure=False, workers=preferred, allow_other_workers=bool(preferred)
-            )
-            for share, preferred in zip(shares, workers, strict=False)
-        ]
+        futures = []
+        for share, worker in zip(shares, workers, strict=False):
+            placement = {"workers": worker, "allow_other_workers": bool(worker)}
+            futures.append(self.client.submit(_run_task, task, sent, _Parcel(share), pure=False, **placement))
+        return futures
 
 
 class _Parcel:
@@ -93,8 +96,9 @@ class _Parcel:
         self.content = content
 
 
-def _opened(task: Callable[[Any, Any, Runtime], Any], shared: _Parcel, share: _Parcel) -> Any:
-    return task(shared.content[0], share.content, shared.content[1])
+def _run_task(task: SharedTask, parcel: _Parcel, share: _Parcel) -> Any:
+    shared, runtime = parcel.content
+    return task(shared, share.content, runtime)
 
 
 def _run_share(
@@ -102,7 +106,8 @@ def _run_share(
 ) -> tuple[Merged, DataProfile]:
     job, reopen = shared
     samples = reopen()
-    return Executor(runtime).run_pass(job, samples, share), samples.profile
+    result = Executor(runtime).run_pass(job, samples, share)
+    return result, samples.profile
 
 
 @contextmanager
@@ -116,14 +121,16 @@ def open_executor(runtime: Runtime, address: str | None) -> Iterator[Executor]:
     from distributed import Client, LocalCluster
 
     with ExitStack() as stack:
-        threads, target = 0, address
         if address == "local":
             cores = os.cpu_count() or 1
             workers = max(cores // _CORES_PER_LOCAL_WORKER, 2)
             threads = max(cores // workers, 1)
-            target = stack.enter_context(LocalCluster(n_workers=workers, threads_per_worker=1, **_LOCAL))
+            scheduler = stack.enter_context(LocalCluster(n_workers=workers, threads_per_worker=1, **_LOCAL))
+        else:
+            threads = 0
+            scheduler = address
         try:
-            client = stack.enter_context(Client(target, timeout=_CONNECT_SECONDS, set_as_default=False))
+            client = stack.enter_context(Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False))
             client.wait_for_workers(1, timeout=_WORKER_SECONDS)
         except (OSError, ValueError) as cause:
             raise Error(

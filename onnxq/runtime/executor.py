@@ -8,7 +8,7 @@ from typing_extensions import Self
 
 from onnxq.data.batch import Batch
 from onnxq.data.samples import Samples, Selection
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 
 
 class Mergeable(Protocol):
@@ -19,6 +19,9 @@ class Mergeable(Protocol):
 
 Merged = TypeVar("Merged", bound=Mergeable)
 Job = Callable[[Iterable[Batch], Runtime], Merged]
+"""One pass over some batches."""
+SharedTask = Callable[[Any, Any, Runtime], Any]
+"""Takes what all shares have in common, one share of the work, and the runtime."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Executor:
         """The result of a job over the selected samples."""
         return job(samples.batched(samples.selected(selection)), self.runtime)
 
-    def map(self, task: Callable[[Any, Any, Runtime], Any], shared: Any, shares: Sequence[Any]) -> Iterator[Any]:
+    def map(self, task: SharedTask, shared: Any, shares: Sequence[Any]) -> Iterator[Any]:
         """The task's result for each share, in order."""
         return (task(shared, share, self.runtime) for share in shares)
 
@@ -50,9 +53,10 @@ class CalibrationData:
     executor: Executor
 
     def batch_count(self) -> int:
-        """About how many batches a pass reads, before any are joined. It is exact unless they are steps."""
+        """About how many batches a pass reads, before any are joined. It is exact unless the model has state."""
         runs = self.samples.run_count()
-        return self.samples.batch_count() * (runs - len(self.selection.without)) // runs
+        calibrating_runs = runs - len(self.selection.without)
+        return self.samples.batch_count() * calibrating_runs // runs
 
     def run_pass(self, job: Job[Merged]) -> Merged:
         return self.executor.run_pass(job, self.samples, self.selection)

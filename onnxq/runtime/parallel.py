@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from onnxq.data.batch import Batch
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import RANDOM_OPS
-from onnxq.runtime.session import Runtime, Session
+from onnxq.runtime.ort_backends import Runtime
 
 _MOST_PARALLEL_RUNS = 4
 _LARGEST_SHARED_BYTES = 1 << 28  # of one run's outputs; larger runs would multiply the peak memory
@@ -28,20 +28,23 @@ def run_each(
     model: Model, runtime: Runtime, batches: Iterable[Batch], digest: Callable[[Batch, dict[str, Any]], Result]
 ) -> Iterator[Result]:
     """What `digest` makes of each batch and the model's outputs, in order. It is called on any thread."""
-    parallel_runs, shared = plan_threads(model, runtime)
-    session = Session(model, shared)
-    sizes: list[int] = []
+    parallel_runs, shared_runtime = plan_threads(model, runtime)
+    runner = shared_runtime.open(model)
+    output_bytes = 0
 
     def work(batch: Batch) -> Result:
-        outputs = session.run(batch.feed, batch.label)
-        sizes[:] = [sum(getattr(values, "nbytes", 0) for values in outputs.values())]
+        nonlocal output_bytes
+        outputs = runner.run(batch.feed, batch.label)
+        output_bytes = sum(getattr(values, "nbytes", 0) for values in outputs.values())
         return digest(batch, outputs)
 
+    # The first batch runs alone, to show how much memory a run takes.
     batches = iter(batches)
     yield from map(work, islice(batches, 1))
-    if parallel_runs > 1 and sum(sizes) > _LARGEST_SHARED_BYTES:
-        del session
-        session, parallel_runs = Session(model, runtime), 1
+    if parallel_runs > 1 and output_bytes > _LARGEST_SHARED_BYTES:
+        del runner  # or two sessions would be alive at once
+        runner = runtime.open(model)
+        parallel_runs = 1
     yield from map_in_threads(work, batches, parallel_runs)
 
 
@@ -49,8 +52,9 @@ def plan_threads(model: Model, runtime: Runtime) -> tuple[int, Runtime]:
     """How many batches to run at once, and the runtime for the sessions that they share."""
     cores = runtime.threads or _cores()
     # Seeded noise would go to whichever run asked first.
-    parallel_runs = 1 if any(node.kind in RANDOM_OPS for node in model.nodes()) else min(cores, _MOST_PARALLEL_RUNS)
-    # Each lane's own thread computes too, beside the session's pool.
+    is_random = any(node.kind in RANDOM_OPS for node in model.nodes())
+    parallel_runs = 1 if is_random else min(cores, _MOST_PARALLEL_RUNS)
+    # The thread that starts a run computes too, beside the session's pool.
     return parallel_runs, replace(runtime, threads=cores - parallel_runs + 1)
 
 
@@ -67,4 +71,6 @@ def map_in_threads(work: Callable[[Any], Result], items: Iterable[Any], parallel
 
 
 def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -12,7 +12,8 @@ from onnxq.errors import Breakdown, Error, one_line, says_no_memory
 from onnxq.runtime.tensorrt_child import REFUSED
 from onnxq.storage.build_profile import BuildProfile
 
-_NOT_THE_MODEL = (1, -9)  # an exception in Python, and the SIGKILL of a system that is out of memory
+# The statuses of an exception in Python, and of the SIGKILL from a system that is out of memory.
+_BREAKDOWN_STATUSES = (1, -9)
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,19 @@ def build(path: Path, profile: BuildProfile, gpu: str) -> Build:
         if run.returncode == 0:
             return Build(None, plan.read_text(encoding="utf-8"))
     log = (run.stderr + run.stdout).decode(errors="replace")
+    return Build(_failure(run.returncode, log))
+
+
+def _failure(status: int, log: str) -> str:
+    """Why the model did not build. A failure that is not the model's is raised."""
     if says_no_memory(log) or "MemoryError" in log:
         raise MemoryError(f"in TensorRT-RTX: {one_line(log)}")
-    if run.returncode in _NOT_THE_MODEL:
+    if status in _BREAKDOWN_STATUSES:
         raise Breakdown(
-            f"TensorRT-RTX could not run (status {run.returncode}): {one_line(log[-400:])}. "
+            f"TensorRT-RTX could not run (status {status}): {one_line(log[-400:])}. "
             "Check that it is installed whole, and has enough memory"
         )
     # The parser first prints the node that it failed on, which would crowd out the reason.
-    said = one_line(log[max(log.find("ERROR: "), 0) :])
-    return Build(said if run.returncode == REFUSED else f"the builder crashed (status {run.returncode}): {said}")
+    reason_start = max(log.find("ERROR: "), 0)
+    reason = one_line(log[reason_start:])
+    return reason if status == REFUSED else f"the builder crashed (status {status}): {reason}"

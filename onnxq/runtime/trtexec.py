@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,17 @@ _FIRST_TO_PRINT_UINT8 = (10, 16)
 _FIRST_WITH_GRAPHS = (11, 0)
 _TIMING = ("--warmUp=200", "--duration=1")
 _WITHOUT_LAUNCH_TIME = ("--useCudaGraph", "--useSpinWait")  # the defaults from 11 on
+_TIMES_FILE = "times.json"
+_OUTPUTS_FILE = "outputs.json"
+
+
+@dataclass(frozen=True)
+class TimedRun:
+    """What an engine gave for one feed."""
+
+    milliseconds: float
+    """The median time on the GPU, without copies to or from it."""
+    outputs: dict[str, Array]
 
 
 class Trtexec:
@@ -37,6 +49,13 @@ class Trtexec:
         self._program = Path(found).absolute()
         self.folder = folder
         self.version = self._version()
+        self._names: list[str] = []
+
+    def fresh_name(self, wish: str) -> str:
+        """A name for an engine, which no earlier engine in this folder has."""
+        name = f"{wish}{len(self._names)}" if wish in self._names else wish
+        self._names.append(name)
+        return name
 
     def build(self, model: Path, engine: str, flags: Sequence[str]) -> None:
         """Build a model into an engine of this name."""
@@ -49,30 +68,41 @@ class Trtexec:
         shapes: Mapping[str, Sequence[int]],
         inputs: Mapping[str, Array],
         uint8_outputs: Container[str],
-    ) -> tuple[float, dict[str, Array]]:
-        """The median milliseconds of a run on the GPU, without copies to or from it, and the flattened outputs."""
-        files = []
-        for index, (name, values) in enumerate(inputs.items()):
-            self._as_the_engine_takes(values).tofile(self.folder / f"{index}.bin")
-            files += [f"{spec_name(name)}:{index}.bin"] if values.size else []  # an empty file fails its size check
-        times, outputs = self.folder / "times.json", self.folder / "outputs.json"
-        for stale in (times, outputs):
-            stale.unlink(missing_ok=True)
-        words = [f"--loadEngine={engine}.engine", f"--exportTimes={times.name}", f"--exportOutput={outputs.name}"]
-        words += [f"--shapes={shapes_spec(shapes)}"] if shapes else []
-        words += [f"--loadInputs={','.join(files)}"] if files else []
-        words += _WITHOUT_LAUNCH_TIME if self.version < _FIRST_WITH_GRAPHS else ()
+    ) -> TimedRun:
+        """Time an engine on one feed."""
+        for stale in (_TIMES_FILE, _OUTPUTS_FILE):
+            (self.folder / stale).unlink(missing_ok=True)
+        words = [f"--loadEngine={engine}.engine", f"--exportTimes={_TIMES_FILE}", f"--exportOutput={_OUTPUTS_FILE}"]
+        if shapes:
+            words.append(f"--shapes={shapes_spec(shapes)}")
+        if input_files := self._write_inputs(inputs):
+            words.append(f"--loadInputs={','.join(input_files)}")
+        if self.version < _FIRST_WITH_GRAPHS:
+            words += _WITHOUT_LAUNCH_TIME
         self._call([*words, *_TIMING], f"run the {engine} engine")
         try:
-            taken = [float(row["computeMs"]) for row in json.loads(times.read_bytes())]
-            characters = uint8_outputs if self.version < _FIRST_TO_PRINT_UINT8 else ()
-            values_of = read_outputs(outputs.read_bytes(), characters)
-            if not taken or min(taken) <= 0:
-                raise ValueError("it holds no times")
+            return self._read_run(uint8_outputs)
         except (OSError, ValueError, KeyError, TypeError) as cause:
             version = version_text(self.version)
             raise Error(f"what trtexec {version} wrote could not be read: {one_line(cause)}. Time it by hand") from None
-        return float(np.median(taken)), values_of
+
+    def _write_inputs(self, inputs: Mapping[str, Array]) -> list[str]:
+        """Write each input to a file. Returns the entries for `--loadInputs`."""
+        entries = []
+        for index, (name, values) in enumerate(inputs.items()):
+            self._as_the_engine_takes(values).tofile(self.folder / f"{index}.bin")
+            if values.size:  # an empty file fails trtexec's size check
+                entries.append(f"{spec_name(name)}:{index}.bin")
+        return entries
+
+    def _read_run(self, uint8_outputs: Container[str]) -> TimedRun:
+        rows = json.loads((self.folder / _TIMES_FILE).read_bytes())
+        times = [float(row["computeMs"]) for row in rows]
+        as_characters = uint8_outputs if self.version < _FIRST_TO_PRINT_UINT8 else ()
+        outputs = read_outputs((self.folder / _OUTPUTS_FILE).read_bytes(), as_characters)
+        if not times or min(times) <= 0:
+            raise ValueError("it holds no times")
+        return TimedRun(float(np.median(times)), outputs)
 
     def _as_the_engine_takes(self, values: Array) -> Array:
         """The parser narrows the types that TensorRT lacks."""
@@ -85,7 +115,9 @@ class Trtexec:
     def _version(self) -> Version:
         found = re.search(r"\[TensorRT v(\d+)\]", self._call(["--help"], "start"))
         number = int(found[1]) if found else 0
-        version = divmod(number // 100, 10 if number < 10_000 else 100)  # 8601 is 8.6.1, and 100300 is 10.3.0
+        # 8601 is 8.6.1, and 100300 is 10.3.0.
+        minors_per_major = 10 if number < 10_000 else 100
+        version = divmod(number // 100, minors_per_major)
         if version < _OLDEST:
             got = f"version {version_text(version)}" if found else "no version from it"
             raise Error(f"{self._program}: got {got}, expected TensorRT {version_text(_OLDEST)} or later")

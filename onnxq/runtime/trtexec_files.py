@@ -27,26 +27,32 @@ def failure_reason(log: str) -> str:
     return " ".join(reasons or messages or log.splitlines()[-3:])
 
 
-def read_outputs(content: bytes, characters: Container[str]) -> dict[str, Array]:
-    """The flattened values of each output that has them. Those named in `characters` were printed as bytes."""
+def read_outputs(content: bytes, as_characters: Container[str]) -> dict[str, Array]:
+    """The values of each output that has them, as float64. Those in `as_characters` were printed as raw bytes."""
     outputs = {}
     for found in _OUTPUT.finditer(content):
         name = found["name"].decode(errors="replace")
-        shape = found["final_shape"] or found["shape"]
-        if b"-1" in shape:  # before 10.4, it does not learn the shape that the data gave
+        printed_shape = found["final_shape"] or found["shape"]
+        if b"-1" in printed_shape:  # before 10.4, it does not learn the shape that the data gave
             continue
+        shape = [int(length) for length in re.findall(rb"\d+", printed_shape)]
+        size = math.prod(shape)
+        start = found.end()
         with suppress(ValueError):
-            if name in characters:
-                outputs[name] = _characters(content, found.end(), math.prod(map(int, re.findall(rb"\d+", shape))))
-            else:
-                numbers = content[found.end() : content.index(b"]", found.end())]
-                outputs[name] = np.array(numbers.decode().replace(",", " ").split(), float)
+            values = _characters(content, start, size) if name in as_characters else _numbers(content, start)
+            outputs[name] = values.reshape(shape) if values.size == size else values
     return outputs
+
+
+def _numbers(content: bytes, start: int) -> Array:
+    text = content[start : content.index(b"]", start)].decode()
+    return np.array(text.replace(",", " ").split(), float)
 
 
 def _characters(content: bytes, start: int, count: int) -> Array:
     step = 1 + len(_SEPARATOR)
     values = content[start : start + step * count : step]
-    if not content.startswith(_SEPARATOR.join(bytes([value]) for value in values) + b" ]", start):
+    expected_text = _SEPARATOR.join(bytes([value]) for value in values) + b" ]"
+    if not content.startswith(expected_text, start):
         raise ValueError("they are not single characters")
     return np.frombuffer(values, np.uint8).astype(float)

@@ -1,185 +1,145 @@
 """Building a quantized model and its FP16 baseline into TensorRT engines, timing them, and checking their outputs."""
 
-import math
 import tempfile
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto
 
 from onnxq.data.batch import Batch
 from onnxq.data.profile import DataProfile
 from onnxq.data.samples import Samples
 from onnxq.errors import Error, quoted
-from onnxq.evaluation.compare import paired_outputs, retyped
-from onnxq.files import write_together
-from onnxq.graph.ir import Model, redirect
-from onnxq.graph.quantizers import quantizer_formats
-from onnxq.graph.recurrent import shield_recurrent_ops
-from onnxq.graph.save import model_writers
-from onnxq.numerics.arrays import Array, as_array
-from onnxq.numerics.metrics import ErrorSums
-from onnxq.options.settings import default_settings
+from onnxq.evaluation.contender import Observed
+from onnxq.evaluation.criteria import Criteria, Outputs
+from onnxq.evaluation.evaluator import Evaluator
+from onnxq.evaluation.pairing import paired_outputs, retyped
+from onnxq.graph.ir import Model
+from onnxq.numerics.arrays import as_array
 from onnxq.passes.boundary import Cut
-from onnxq.passes.collect import collect
-from onnxq.passes.half import convert_to_half
-from onnxq.passes.half.safety import float_outputs, safe_nodes
 from onnxq.passes.overflow import has_half
-from onnxq.passes.prepare import prepare, runnable
+from onnxq.passes.prepare import runnable
 from onnxq.results.speed import EngineOutput, Speed
-from onnxq.runtime.session import Runtime, Session
-from onnxq.runtime.trtexec import FIRST_WITH_INT64, FIRST_WITH_INT64_SHAPES, Trtexec
-from onnxq.speed.stopwatch import FEWEST_TURNS, in_turns, speed_of
+from onnxq.runtime.ort_backends import Runtime
+from onnxq.runtime.runner import run_batches
+from onnxq.runtime.trtexec import Trtexec
+from onnxq.runtime.trtexec_backend import UNPRINTED_OUTPUT_FIX, Engine, TrtexecBackend
+from onnxq.speed.precision_flags import STRONGLY_TYPED, half_baseline, quantized_flags
+from onnxq.speed.turns import FEWEST_TURNS, in_turns, speed_of
 from onnxq.storage.build_profile import BuildProfile, build_profile
-from onnxq.storage.metadata import read_metadata
-from onnxq.targets.tensorrt_ops import Version, version_text
-from onnxq.targets.trtexec import profile_flags
+from onnxq.targets.tensorrt_ops import version_text
 
-_FIRST_STRONGLY_TYPED, _ONLY_STRONGLY_TYPED = (10, 0), (11, 0)
-_ALLOWED_LOSS_DB, _HARMLESS_DB = 3.0, 40.0
+_ALLOWED_LOSS_DB = 3.0
+_HARMLESS_DB = 40.0
 
 
-@dataclass
-class _Engine:
-    """A built engine, and its outputs for each batch that it has run."""
+class _TimedEngine:
+    """An engine that takes one batch in each turn. It keeps the outputs, so that checking them needs no more runs."""
 
-    trtexec: Trtexec
-    name: str
-    profile: BuildProfile
-    batches: Sequence[Batch]
-    uint8_outputs: Sequence[str]
-    outputs: dict[int, dict[str, Array]] = field(default_factory=dict)
+    def __init__(self, engine: Engine, model: Model, batches: Sequence[Batch]) -> None:
+        self._engine = engine
+        self._batches = [retyped(batch, model) for batch in batches]
+        self.outputs: list[Outputs] = [{} for _ in batches]
 
     def turn(self, number: int) -> float:
-        index = number % len(self.batches)
-        feed = self.batches[index].feed
-        # An input that sets a shape is given by its values, among the shapes.
-        shapes = {x: feed[x].shape for x in self.profile.shapes} | {x: feed[x].ravel() for x in self.profile.values}
-        inputs = {name: values for name, values in feed.items() if name not in self.profile.values}
-        milliseconds, self.outputs[index] = self.trtexec.run(self.name, shapes, inputs, self.uint8_outputs)
-        return milliseconds
+        index = number % len(self._batches)
+        run = self._engine.timed_run(self._batches[index].feed)
+        self.outputs[index] = run.outputs
+        return run.milliseconds
 
-    def has_printed(self, output: str) -> bool:
-        return all(output in values for values in self.outputs.values())
+    def has_printed(self, name: str) -> bool:
+        return all(name in outputs for outputs in self.outputs)
 
 
-def time_engines(fp32: Cut, other: Cut, samples: Samples, batches: Sequence[Batch], runtime: Runtime) -> Speed:
+def time_engines(fp32: Cut, quantized: Cut, samples: Samples, batches: Sequence[Batch], runtime: Runtime) -> Speed:
     """The speed of the two engines on `batches`. All the `samples` show where the baseline must stay FP32."""
-    source, quantized = runnable(fp32.front), other.source
-    if names := [x.name for x in source.graph.inputs if {",", "'"} & set(x.name)]:
-        raise Error(f"trtexec's flags cannot name an input with a comma or a quote in it. Rename {quoted(names)}")
-    seen = DataProfile()
-    for batch in batches:
-        seen.note(batch)
-    profile = build_profile(fp32.source, seen)
-    if profile.unknown or not all(isinstance(x, np.ndarray) for x in batches[0].feed.values()):
-        raise Error("TensorRT takes only tensors, and this model has other inputs. Use --runtime onnxruntime")
-    with tempfile.TemporaryDirectory() as scratch:
-        trtexec = Trtexec(Path(scratch))
-        flags = _quantized_flags(quantized, trtexec.version)
-        second = _built(trtexec, "quantized", quantized, flags, profile, batches)
-        baseline, flags = half_baseline(source, samples, runtime, trtexec.version)
-        first = _built(trtexec, "fp16", replace(fp32.rejoined(baseline), files=[]), flags, profile, batches)
-        times = in_turns(first.turn, second.turn, max(len(batches), FEWEST_TURNS))
+    source = runnable(fp32.front)
+    _require_plain_input_names(source)
+    profile = _profile_for(fp32.source, batches)
+    with tempfile.TemporaryDirectory() as folder:
+        trtexec = Trtexec(Path(folder))
+        flags = quantized_flags(quantized.source, trtexec.version)
+        engine = TrtexecBackend(trtexec, "quantized", flags, profile).open(quantized.source, is_unedited=True)
+        quantized_engine = _TimedEngine(engine, quantized.source, batches)
+
+        baseline, baseline_flags = half_baseline(source, samples, runtime, trtexec.version)
+        baseline = fp32.rejoined(baseline)
+        engine = TrtexecBackend(trtexec, "fp16", baseline_flags, profile).open(baseline)
+        baseline_engine = _TimedEngine(engine, baseline, batches)
+
+        times = in_turns(baseline_engine.turn, quantized_engine.turn, max(len(batches), FEWEST_TURNS))
+
     # What follows a plugin has no FP32 result to be compared with.
-    twins = {} if fp32.ops else paired_outputs(source, other.front)
-    printed = {name: twin for name, twin in twins.items() if first.has_printed(name) and second.has_printed(twin)}
-    outputs = _errors(source, runnable(other.front), printed, batches, first, second, runtime) if printed else []
-    warnings = _warnings(outputs, quantized, trtexec.version)
+    twins = {} if fp32.ops else paired_outputs(source, quantized.front)
+    printed = {
+        name: twin
+        for name, twin in twins.items()
+        if baseline_engine.has_printed(name) and quantized_engine.has_printed(twin)
+    }
+    outputs = []
+    if printed:
+        evaluator = Evaluator.of(source, batches, runtime, Criteria(judged_outputs=list(printed)), "evaluation")
+        outputs = _errors(evaluator, printed, runnable(quantized.front), quantized_engine, baseline_engine)
+
+    warnings = _accuracy_warnings(outputs)
+    if STRONGLY_TYPED in flags and not has_half(quantized.source):
+        warnings.append("what is not quantized ran in FP32, as the file says. Quantize it with --remainder fp16")
     if unprinted := [name for name in twins if name not in printed]:
         warnings.append(
             f"trtexec printed no values for {quoted(unprinted)}, so the engines were not checked there. "
-            "Where the data decides an output's shape, that takes TensorRT 10.4 or later"
+            f"{UNPRINTED_OUTPUT_FIX}"
         )
-    speed = speed_of("trtexec", f"TensorRT {version_text(trtexec.version)}", "fp16", times, batches[0].count)
+    device = f"TensorRT {version_text(trtexec.version)}"
+    speed = speed_of(times, runtime="trtexec", device=device, baseline="fp16", batch_size=batches[0].count)
     return replace(speed, outputs=outputs, warnings=warnings)
 
 
-def _quantized_flags(model: Model, version: Version) -> list[str]:
-    """A file with an FP32 remainder leaves FP16 to the builder, in the versions that can choose it."""
-    has_types = has_half(model) or read_metadata(model).get("target") == "tensorrt"
-    has_types = has_types or any(name != "int8" for name in quantizer_formats(model))
-    is_strong = version >= (_FIRST_STRONGLY_TYPED if has_types else _ONLY_STRONGLY_TYPED)
-    return ["--stronglyTyped"] if is_strong else ["--int8", "--fp16"]
+def _require_plain_input_names(model: Model) -> None:
+    if names := [tensor.name for tensor in model.graph.inputs if "," in tensor.name or "'" in tensor.name]:
+        raise Error(f"trtexec's flags cannot name an input with a comma or a quote in it. Rename {quoted(names)}")
 
 
-def half_baseline(source: Model, samples: Samples, runtime: Runtime, version: Version) -> tuple[Model, list[str]]:
-    """The source with the flags that make it FP16, but for the nodes that the quantized model's remainder spares."""
-    is_strong = version >= _FIRST_STRONGLY_TYPED
-    model = prepare(source, default_settings("tensorrt" if is_strong else "tensorrt8"))
-    magnitudes = collect(model, {}, True, samples.batched(samples), runtime).magnitudes
-    if is_strong:
-        convert_to_half(model, magnitudes)
-        shield_recurrent_ops(model)
-        return model, ["--stronglyTyped"]
-    safe = safe_nodes(model, magnitudes)
-    spared = [node for node in model.nodes() if node not in safe and float_outputs(node)]
-    for node in spared:
-        node.name = model.names.fresh("wide")  # the flags cannot hold every name
-    layers = ",".join(f"{node.name}:fp32" for node in spared)
-    # One type would be set on all of a layer's outputs, and TopK's indices refuse it.
-    results = ",".join(f"{node.name}:{'fp32+int32' if node.kind == 'TopK' else 'fp32'}" for node in spared)
-    guards = ["--precisionConstraints=obey", f"--layerPrecisions={layers}", f"--layerOutputTypes={results}"]
-    return model, ["--fp16", *(guards if spared else [])]
-
-
-def _built(
-    trtexec: Trtexec, name: str, model: Model, flags: Sequence[str], profile: BuildProfile, batches: Sequence[Batch]
-) -> _Engine:
-    """A model's engine, from its own file where it has one that trtexec can feed."""
-    batches = [retyped(batch, model) for batch in batches]
-    if profile.values and FIRST_WITH_INT64 <= trtexec.version < FIRST_WITH_INT64_SHAPES:
-        model = _with_int32_inputs(model, profile.values)
-    path = model.files[0].absolute() if model.files else trtexec.folder / f"{name}.onnx"
-    if not model.files:
-        write_together(model_writers(model, path))
-    trtexec.build(path, name, [*flags, *profile_flags(profile)])
-    uint8_outputs = [tensor.name for tensor in model.graph.outputs if tensor.dtype == np.uint8]
-    return _Engine(trtexec, name, profile, batches, uint8_outputs)
-
-
-def _with_int32_inputs(model: Model, names: Container[str]) -> Model:
-    model = replace(model.copy(), files=[])
-    for tensor in model.graph.inputs:
-        if tensor.name in names and tensor.dtype == np.int64:
-            wide = model.variable(f"{tensor.name}_int64", tensor.dtype, tensor.shape)
-            redirect(tensor, wide)
-            tensor.dtype = np.dtype(np.int32)
-            tensor.declared = None
-            model.add(model.graph, "Cast", [tensor], wide, to=TensorProto.INT64)
-    return model
+def _profile_for(model: Model, batches: Sequence[Batch]) -> BuildProfile:
+    """The range of shapes that covers the batches."""
+    seen = DataProfile()
+    for batch in batches:
+        seen.note(batch)
+    profile = build_profile(model, seen)
+    if profile.unknown or not all(isinstance(values, np.ndarray) for values in batches[0].feed.values()):
+        raise Error("TensorRT takes only tensors, and this model has other inputs. Use --runtime onnxruntime")
+    return profile
 
 
 def _errors(
-    source: Model,
-    quantized: Model,
-    twins: Mapping[str, str],
-    batches: Sequence[Batch],
-    first: _Engine,
-    second: _Engine,
-    runtime: Runtime,
+    evaluator: Evaluator, twins: Mapping[str, str], quantized: Model, engine: _TimedEngine, baseline: _TimedEngine
 ) -> list[EngineOutput]:
-    sessions = [Session(model, runtime) for model in (source, quantized)]
-    sums = {name: (ErrorSums(), ErrorSums(), ErrorSums()) for name in twins}
-    for index, batch in enumerate(batches):
-        wanted, simulated = sessions[0].run(batch.feed), sessions[1].run(retyped(batch, quantized).feed)
+    """Each output's SQNR in both engines, and for the quantized model in onnxruntime."""
+    batches = (retyped(batch, quantized) for batch in evaluator.batches())
+    simulated_db = _sqnrs_db(evaluator, run_batches(evaluator.runtime.open(quantized), batches), twins)
+    engine_db = _sqnrs_db(evaluator, engine.outputs, twins)
+    baseline_db = _sqnrs_db(evaluator, baseline.outputs, {name: name for name in twins})
+    return [EngineOutput(name, engine_db[name], baseline_db[name], simulated_db[name]) for name in twins]
+
+
+def _sqnrs_db(evaluator: Evaluator, results: Iterable[Outputs], twins: Mapping[str, str]) -> dict[str, float]:
+    """The SQNR of each FP32 output's twin, from a model's results for the evaluator's runs."""
+    observed = []
+    for run, result in zip(evaluator.runs, results, strict=True):
+        outputs = {}
         for name, twin in twins.items():
-            want = as_array(wanted[name])
-            results = second.outputs[index][twin], first.outputs[index][name], as_array(simulated[twin])
-            for total, got in zip(sums[name], results, strict=True):
-                total.add(want, got) if got.size == want.size else total.merge(ErrorSums(noise=math.inf))
-    return [EngineOutput(name, *(total.sqnr_db for total in totals)) for name, totals in sums.items()]
+            want = as_array(run.outputs[name])
+            got = as_array(result[twin])
+            # TensorRT may give an output other axes of length 1.
+            outputs[name] = got.reshape(want.shape) if got.size == want.size else got
+        observed.append(Observed(held=outputs, free=outputs))
+    return {output.name: output.sqnr_db for output in evaluator.accumulate(observed).result().outputs}
 
 
-def _warnings(outputs: Sequence[EngineOutput], quantized: Model, version: Version) -> list[str]:
-    warnings = [
-        f"{x.name!r} has {x.sqnr_db:.1f} dB in the engine, and {x.simulated_sqnr_db:.1f} in onnxruntime. "
-        "Do not go by onnxq's other figures for this engine, and try --remainder fp32"
-        for x in outputs
-        if x.sqnr_db < min(x.simulated_sqnr_db - _ALLOWED_LOSS_DB, _HARMLESS_DB)
+def _accuracy_warnings(outputs: Sequence[EngineOutput]) -> list[str]:
+    return [
+        f"{output.name!r} has {output.sqnr_db:.1f} dB in the engine, and {output.simulated_sqnr_db:.1f} in "
+        "onnxruntime. Do not go by onnxq's other figures for this engine, and try --remainder fp32"
+        for output in outputs
+        if output.sqnr_db < min(output.simulated_sqnr_db - _ALLOWED_LOSS_DB, _HARMLESS_DB)
     ]
-    if "--stronglyTyped" in _quantized_flags(quantized, version) and not has_half(quantized):
-        warnings.append("what is not quantized ran in FP32, as the file says. Quantize it with --remainder fp16")
-    return warnings

@@ -10,7 +10,7 @@ import onnxq
 from onnxq.data.batch import Batch
 from onnxq.evaluation.plain_session import plain_session_warnings
 from onnxq.graph.load import load
-from onnxq.runtime.session import Runtime, Session
+from onnxq.runtime.ort_backends import Runtime
 from tests.helpers import error_db, ops, optimized_ops, quantize, run, sqnr
 from tests.nets import F32, ZERO, Net, cnn, normal, pair, value, with_control_flow
 
@@ -238,7 +238,7 @@ def test_kernels_that_saturate_get_the_warning():
 @pytest.mark.parametrize("is_trusted", [False, None])
 def test_a_half_precision_quantizer_rounds_in_every_onnxruntime(monkeypatch, is_trusted):
     if is_trusted is not None:
-        monkeypatch.setattr("onnxq.runtime.session._rounds_half_precision", lambda: is_trusted)
+        monkeypatch.setattr("onnxq.runtime.ort_backends.rounds_half_precision", lambda: is_trusted)
     net, x = Net(19), np.float16([0.9, -0.9, 2.5, 3.5, 0.4])
     model = load(net.model(net.op("Cast", pair(net, net.input([5], dtype=np.float16), np.float16(1)), to=1, out="y")))
-    assert Session(model, Runtime()).run({"x": x})["y"].tolist() == [1, -1, 2, 4, 0]
+    assert Runtime().open(model).run({"x": x})["y"].tolist() == [1, -1, 2, 4, 0]

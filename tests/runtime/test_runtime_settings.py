@@ -10,7 +10,7 @@ import onnxruntime as ort
 import pytest
 
 import onnxq
-from onnxq.runtime import session
+from onnxq.runtime import ort_setup
 from onnxq.telemetry import turn_off_telemetry
 from tests.nets import mlp, normal
 
@@ -62,7 +62,7 @@ def test_cuda_gets_its_libraries_and_no_tf32(monkeypatch):
     monkeypatch.setattr(ort, "InferenceSession", OnTheCpu)
     monkeypatch.setattr(ort, "get_available_providers", lambda: [cuda, "CPUExecutionProvider"])
     monkeypatch.setattr(ort, "preload_dlls", lambda: steps.append("libraries"))
-    session._load_cuda_libraries.cache_clear()
+    ort_setup._load_cuda_libraries.cache_clear()
     onnxq.calibrate(mlp(), normal(4, 32), provider="CUDA")
     assert steps[0] == "libraries"
     assert steps[1:] == [(cuda, {"use_tf32": "0"})] * max(len(steps) - 1, 1)

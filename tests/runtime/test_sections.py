@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from onnxq.graph.load import load
-from onnxq.runtime import session
-from onnxq.runtime.session import Runtime, Session
+from onnxq.runtime import ort_session as session
+from onnxq.runtime.ort_backends import PlainBackend, Runtime
 from tests.helpers import PLAIN, error_db, quantize, run, scales
 from tests.nets import Net, cnn, normal, sentences, transformer
 
@@ -40,9 +40,20 @@ def test_sections_give_what_the_whole_gives(case, nodes, monkeypatch):
     monkeypatch.setattr(session, "MOST_WHOLE_NODES", 0)
     monkeypatch.setattr(session, "SECTION_NODES", nodes)
     with patch.object(session.ort, "InferenceSession", wraps=session.ort.InferenceSession) as started:
-        Session(load(model), Runtime())
+        Runtime().open(load(model))
     assert started.call_count > 2
-    for got, want in zip(Session(load(model), Runtime()).run(feed).values(), run(model, feed), strict=True):
+    for got, want in zip(Runtime().open(load(model)).run(feed).values(), run(model, feed), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4)
     assert scales(quantize(model, feed, **PLAIN)) == pytest.approx(whole, rel=1e-3)
     assert error_db(model, quantize(model, feed), feed) > 28
+
+
+def test_a_timed_model_is_never_cut(monkeypatch):
+    monkeypatch.setattr(session, "MOST_WHOLE_NODES", 0)
+    monkeypatch.setattr(session, "SECTION_NODES", 1)
+    with patch.object(session.ort, "InferenceSession", wraps=session.ort.InferenceSession) as started:
+        PlainBackend(Runtime()).open(load(cnn()))
+        assert started.call_count > 2
+        started.reset_mock()
+        PlainBackend(Runtime(), never_cut=True).open(load(cnn()))
+        assert started.call_count == 1

@@ -12,16 +12,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnxq
-from onnxq.api import benching
+from onnxq.data.batch import Batch
+from onnxq.data.profile import DataProfile
+from onnxq.evaluation.criteria import Criteria
+from onnxq.evaluation.evaluator import Evaluator
+from onnxq.graph.load import load
 from onnxq.numerics.intervals import median_ratio
-from onnxq.speed.stopwatch import in_turns
-from tests.helpers import cli, error_db, quantize, run, sqnr
+from onnxq.pipeline import bench
+from onnxq.runtime.ort_backends import Runtime
+from onnxq.runtime.trtexec import Trtexec
+from onnxq.runtime.trtexec_backend import TrtexecBackend
+from onnxq.speed.turns import in_turns
+from onnxq.storage.build_profile import build_profile
+from tests.helpers import cli, quantize, run, spread_db
 from tests.nets import Net, mlp, normal, value
 
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(benching, "_SECONDS", 0.2)
+    monkeypatch.setattr(bench, "_SECONDS", 0.2)
 
 
 def test_a_model_with_a_hundredth_of_the_work_passes_the_gate_and_the_reverse_fails(folder):
@@ -120,7 +129,7 @@ def test_engines_are_built_timed_and_compared(trtexec, tmp_path, version):
     assert (result.baseline, result.baseline_ms, result.quantized_ms, result.speedup) == ("fp16", 3, 2, 1.5)
     assert (result.passed, result.warnings) == (False, [])
     (output,) = result.outputs
-    assert output.sqnr_db == pytest.approx(error_db(source, model, DATA), abs=0.1)
+    assert output.sqnr_db == pytest.approx(spread_db(run(source, DATA)[0], run(model, DATA)[0]), abs=0.1)
     assert output.simulated_sqnr_db == pytest.approx(output.sqnr_db, abs=0.1)
     assert output.baseline_sqnr_db > 50
     baseline, flags = onnx.load(tmp_path / "fp16.onnx"), json.loads((tmp_path / "fp16.json").read_text())
@@ -174,7 +183,9 @@ def test_inputs_and_outputs_of_every_kind(trtexec, tmp_path, monkeypatch, versio
     model = quantize(source, [feed], method="max", target="tensorrt8" if version == "8601" else "tensorrt").model
     result = onnxq.bench(source, model, [feed], runtime="trtexec")
     figures = {output.name: output.sqnr_db for output in result.outputs}
-    assert figures["y"] == pytest.approx(sqnr(run(source, feed)[0], run(model, feed)[0]), abs=0.1)
+    # With one sample, the signal is the spread between its positions.
+    want, got = (run(one, feed)[0].reshape(-1) for one in (source, model))
+    assert figures["y"] == pytest.approx(spread_db(want, got), abs=0.1)
     assert figures["pixels"] > 100
     if version == "110100":
         assert (figures["found"] > 100, result.warnings) == (True, [])
@@ -184,6 +195,23 @@ def test_inputs_and_outputs_of_every_kind(trtexec, tmp_path, monkeypatch, versio
     if version == "8601":
         top = next(node for node in onnx.load(tmp_path / "fp16.onnx").graph.node if node.op_type == "TopK")
         assert f"{top.name}:fp32+int32" in json.loads((tmp_path / "fp16.json").read_text())["layerOutputTypes"]
+
+
+def test_an_evaluator_judges_engines(trtexec, tmp_path):
+    trtexec("100300")
+    source, data = mlp(), normal(3, 32)
+    quantized = quantize(source, data, method="max", remainder="fp32").model
+    batches = [Batch({"x": sample[None]}, 1, index, "data") for index, sample in enumerate(data)]
+    seen = DataProfile()
+    seen.note(batches[0])
+    (work := tmp_path / "work").mkdir()
+    backend = TrtexecBackend(Trtexec(work), "judged", ["--stronglyTyped"], build_profile(load(source), seen))
+    evaluator = Evaluator.of(load(source), batches, Runtime(), Criteria(), "evaluation", backend=backend)
+    (output,) = evaluator.score(load(quantized)).outputs
+    assert output.shape_mismatches == 0
+    assert output.sqnr_db == pytest.approx(spread_db(run(source, data)[0], run(quantized, data)[0]), abs=0.1)
+    backend.open(load(source))
+    assert len(list(work.glob("*.engine"))) == 2
 
 
 def test_an_old_trtexec_is_refused(trtexec):

@@ -10,6 +10,7 @@ from onnxq.evaluation.tasks.segment import Segment
 
 TASKS: tuple[type[Task], ...] = (Detect, Language, Segment, Classify, Embed)
 """`auto` takes the first that is certain."""
+_MOST_LISTED_OUTPUTS = 8
 
 
 def choose_task(wish: str, evidence: Evidence, has_labels: bool) -> Task | str:
@@ -18,19 +19,25 @@ def choose_task(wish: str, evidence: Evidence, has_labels: bool) -> Task | str:
         return ""
     if wish != "auto":
         return _named_task(next(kind for kind in TASKS if kind.name == wish), evidence)
-    fitting = [task for kind in TASKS if (task := kind.fitted(evidence)) is not None]
+    tasks = [kind.fitted(evidence) for kind in TASKS]
+    fitting = [task for task in tasks if task is not None]
     for task in fitting:
         if task.is_certain(evidence) or (has_labels and isinstance(task, Classify)):
             return task.missing_library() or task
-    names = " or ".join(task.name for task in fitting if not isinstance(task, Language) or task.ids)
+    # Any matrix fits the task `language`, so that is suggested only for a model that takes tokens.
+    suggested = [task for task in fitting if not isinstance(task, Language) or task.ids]
+    names = " or ".join(task.name for task in suggested)
     options = f"--task {names}, or --metric" if names else "--metric"
     return f"it is not certain what they mean. For a score on your task, give {options}"
 
 
 def _named_task(kind: type[Task], evidence: Evidence) -> Task:
-    if (task := kind.fitted(evidence)) is None:
+    task = kind.fitted(evidence)
+    if task is None:
         shapes = [f"{name!r} {values.dtype} {list(values.shape)}" for name, values in evidence.outputs.items()]
-        found = ", ".join(shapes[:8]) + (f" and {len(shapes) - 8} more" if len(shapes) > 8 else "")
+        found = ", ".join(shapes[:_MOST_LISTED_OUTPUTS])
+        if len(shapes) > _MOST_LISTED_OUTPUTS:
+            found += f" and {len(shapes) - _MOST_LISTED_OUTPUTS} more"
         raise Error(
             f"--task {kind.name}: got the outputs {found}, expected {kind.layouts}. "
             "Choose another task, or give --task raw or a --metric"

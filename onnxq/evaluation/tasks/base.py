@@ -63,13 +63,14 @@ class Evidence:
         return max(ones, key=ones.__getitem__, default=None)
 
     def history(self, name: str) -> Iterator[Node]:
-        """The last few nodes before an output, latest first, along the first input of each that is computed."""
+        """The last few nodes before an output, latest first. From each node it follows the first computed input."""
         tensor: Tensor | None = next(output for output in self.model.graph.outputs if output.name == name)
         for _ in range(_MOST_STEPS):
             if tensor is None or tensor.producer is None:
                 return
             yield tensor.producer
-            tensor = next((x for x in tensor.producer.inputs if x.producer and not is_constant(x)), None)
+            computed = (operand for operand in tensor.producer.inputs if operand.producer and not is_constant(operand))
+            tensor = next(computed, None)
 
     def holds_scores(self, name: str) -> bool:
         """Whether an output's floats are scores, and not class indices that were cast to float."""
@@ -84,7 +85,8 @@ class Scorer(ABC):
     """Running sums of one model's answers against FP32's. It keeps a few numbers for each sample."""
 
     @abstractmethod
-    def add(self, example: Example, outputs: Mapping[str, Array]) -> None: ...
+    def add(self, example: Example, outputs: Mapping[str, Array]) -> None:
+        """Take in one sample, with the judged model's outputs for it."""
 
     @abstractmethod
     def result(self) -> TaskScore | str:
@@ -99,8 +101,9 @@ class Task(ABC):
     measure: ClassVar[str]
     """The score in plain words, to follow a percentage."""
     layouts: ClassVar[str]
-    limits: ClassVar[tuple[float, float]]
-    """A score is bad under the first, and good from the second."""
+    """The shapes of output that it reads, for the message if none fits."""
+    bad_under: ClassVar[float]
+    good_from: ClassVar[float]
 
     @classmethod
     @abstractmethod
@@ -121,7 +124,7 @@ class Task(ABC):
     @property
     @abstractmethod
     def outputs(self) -> list[str]:
-        """Those that its score reads."""
+        """The outputs that its score reads."""
 
     def padding_input(self, evidence: Evidence) -> str | None:
         """The input that marks padding in those outputs, for a task on texts."""
@@ -129,8 +132,19 @@ class Task(ABC):
 
     def score(self, share: Interval, samples: int, remark: str = "", **figures: float) -> TaskScore:
         """The result for a share from 0 to 1, with the task's other figures."""
-        percents = 100 * share.score, 100 * share.low, 100 * share.high
-        return TaskScore(self.name, *percents, samples, *self.limits, self.measure, remark, figures, "", self.outputs)
+        return TaskScore(
+            name=self.name,
+            score=100 * share.score,
+            low=100 * share.low,
+            high=100 * share.high,
+            samples=samples,
+            bad_under=self.bad_under,
+            good_from=self.good_from,
+            measure=self.measure,
+            remark=remark,
+            figures=figures,
+            outputs=self.outputs,
+        )
 
 
 def is_float(values: Array) -> bool:
@@ -148,4 +162,6 @@ def _covers(mask: Array, tokens: int) -> bool:
 
 
 def _is_mask(values: Any) -> bool:
-    return isinstance(values, np.ndarray) and values.ndim == 2 and bool(values.any() and np.isin(values, (0, 1)).all())
+    if not isinstance(values, np.ndarray) or values.ndim != 2:
+        return False
+    return bool(values.any() and np.isin(values, (0, 1)).all())

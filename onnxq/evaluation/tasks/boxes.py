@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,11 +32,24 @@ class Boxes:
 
     def overlaps(self, other: "Boxes") -> Array:
         """The IoU of each box with each of the others, or 0 where their classes differ."""
-        first, second = self.corners[:, None], other.corners[None]
-        sides = np.minimum(first[..., 2:], second[..., 2:]) - np.maximum(first[..., :2], second[..., :2])
+        own = self.corners[:, None]
+        others = other.corners[None]
+        sides = np.minimum(own[..., 2:], others[..., 2:]) - np.maximum(own[..., :2], others[..., :2])
         shared = sides.clip(0).prod(-1)
-        union = sum((x[..., 2:] - x[..., :2]).prod(-1) for x in (first, second)) - shared
-        return shared / np.maximum(union, 1e-30) * (self.classes[:, None] == other.classes)
+        union = _areas(own) + _areas(others) - shared
+        is_same_class = self.classes[:, None] == other.classes
+        return shared / np.maximum(union, 1e-30) * is_same_class
+
+
+class BoxFields(NamedTuple):
+    """One image's candidates, as the detector gives them."""
+
+    boxes: Array
+    """As [N, 4]."""
+    scores: Array
+    """As [N, classes] or [N, 1]."""
+    classes: Array | None
+    """None where the best score gives the class."""
 
 
 @dataclass(frozen=True)
@@ -59,46 +72,56 @@ class BoxLayout:
         """Whether one image's outputs have shapes that it can read."""
         return BoxLayout(self.form, self.boxes, self.scores, self.classes) in _by_shape(outputs)
 
-    def fields(self, outputs: Mapping[str, Array]) -> tuple[Array, Array, Array | None]:
-        """One image's boxes as [N, 4], its scores as [N, classes] or [N, 1], and its classes if it gives them."""
-        rows = outputs[self.boxes].astype(np.float64)
+    def fields(self, outputs: Mapping[str, Array]) -> BoxFields:
+        """One image's boxes, scores and classes, taken apart."""
+        values = outputs[self.boxes].astype(np.float64)
         if self.scores is None:
-            rows = rows.swapaxes(-1, -2) if self.form == "columns" else rows
-            rows = rows.reshape(-1, rows.shape[-1])
-            if self.form == "final":
-                return rows[:, :4], rows[:, 4:5], rows[:, 5]
-            return rows[:, :4], rows[:, 4:] if self.form == "columns" else rows[:, 4:5] * rows[:, 5:], None
-        rows, scores = rows.reshape(-1, 4), outputs[self.scores].astype(np.float64)
-        is_transposed = scores.ndim == 3 and scores.shape[1] != len(rows)
-        scores = (scores.swapaxes(1, 2) if is_transposed else scores).reshape(len(rows), -1 if len(rows) else 1)
-        if self.form == "logits":
-            from scipy.special import expit, softmax  # slow to import
-
-            scores = softmax(scores, -1)[:, :-1] if self.activation == "softmax" else expit(scores)
-        return rows, scores, None if self.classes is None else outputs[self.classes].reshape(-1)
+            return self._fields_of_one_output(values)
+        boxes = values.reshape(-1, 4)
+        scores = self._scores_by_box(outputs[self.scores].astype(np.float64), len(boxes))
+        classes = None if self.classes is None else outputs[self.classes].reshape(-1)
+        return BoxFields(boxes, scores, classes)
 
     def read(self, outputs: Mapping[str, Array]) -> Boxes:
         """One image's boxes, each with its best class."""
         if not self.fits(outputs):
             return Boxes(np.zeros((0, 4)), np.zeros(0), np.zeros(0))
         with np.errstate(all="ignore"):
-            rows, scores, classes = self.fields(outputs)
-            corners = (
-                np.hstack([rows[:, :2] - rows[:, 2:] / 2, rows[:, :2] + rows[:, 2:] / 2]) if self.is_centred else rows
-            )
+            boxes, scores, classes = self.fields(outputs)
+            corners = _corners_of_centred(boxes) if self.is_centred else boxes
             found = Boxes(corners, scores.max(1), scores.argmax(1) if classes is None else classes)
-            found = found[(found.scores >= LEAST_SCORE) & (corners[:, 2:] > corners[:, :2]).all(1)]
+            has_area = (corners[:, 2:] > corners[:, :2]).all(1)
+            found = found[(found.scores >= LEAST_SCORE) & has_area]
         found = found[np.isfinite(found.corners).all(1) & np.isfinite(found.classes)]
-        found = found[np.argsort(-found.scores, kind="stable")[:_MOST_CANDIDATES]]
+        best_first = np.argsort(-found.scores, kind="stable")
+        found = found[best_first[:_MOST_CANDIDATES]]
         return _suppressed(found) if self.needs_suppression else found[:MOST_BOXES]
 
+    def _fields_of_one_output(self, values: Array) -> BoxFields:
+        if self.form == "columns":
+            values = values.swapaxes(-1, -2)
+        rows = values.reshape(-1, values.shape[-1])
+        boxes = rows[:, :4]
+        if self.form == "final":
+            return BoxFields(boxes, scores=rows[:, 4:5], classes=rows[:, 5])
+        if self.form == "columns":
+            return BoxFields(boxes, scores=rows[:, 4:], classes=None)
+        objectness = rows[:, 4:5]
+        return BoxFields(boxes, scores=objectness * rows[:, 5:], classes=None)
 
-def _suppressed(candidates: Boxes) -> Boxes:
-    kept, waiting = list[int](), np.arange(len(candidates))
-    while len(waiting) and len(kept) < MOST_BOXES:
-        kept.append(waiting[0])
-        waiting = waiting[1:][candidates[waiting[:1]].overlaps(candidates[waiting[1:]])[0] <= _SUPPRESSING_IOU]
-    return candidates[np.array(kept, int)]
+    def _scores_by_box(self, scores: Array, count: int) -> Array:
+        """A separate output of scores or logits, as a row of probabilities for each of `count` boxes."""
+        is_transposed = scores.ndim == 3 and scores.shape[1] != count
+        if is_transposed:
+            scores = scores.swapaxes(1, 2)
+        scores = scores.reshape(count, -1 if count else 1)
+        if self.form != "logits":
+            return scores
+        from scipy.special import expit, softmax  # slow to import
+
+        if self.activation == "softmax":
+            return softmax(scores, -1)[:, :-1]  # the last class is "no object"
+        return expit(scores)
 
 
 def box_layout(evidence: Evidence) -> BoxLayout | None:
@@ -106,20 +129,48 @@ def box_layout(evidence: Evidence) -> BoxLayout | None:
     has_chosen = any(node.kind in ("NonMaxSuppression", "TopK") for node in evidence.model.nodes())
     # An output of whole numbers is more likely the classes than the scores.
     whole = {name for name in evidence.outputs if _are_whole(evidence.values(name))}
-    for layout in sorted(_by_shape(evidence.outputs), key=lambda one: one.scores in whole):
+    for layout in sorted(_by_shape(evidence.outputs), key=lambda layout: layout.scores in whole):
         if not all(layout.fits(example.outputs) for example in evidence.examples):
             continue
         if layout.form == "logits":
-            layout = replace(layout, activation=_activation(evidence.values(str(layout.scores))[0][0]))
-        rows, scores, classes = zip(*(layout.fields(example.outputs) for example in evidence.examples), strict=True)
-        boxes = np.concatenate(rows)
+            first_logits = evidence.outputs[str(layout.scores)][0]
+            layout = replace(layout, activation=_activation(first_logits))
+        images = [layout.fields(example.outputs) for example in evidence.examples]
+        boxes = np.concatenate([image.boxes for image in images])
         boxes = boxes[boxes.any(1)]  # without the padding
-        are_corners = np.count_nonzero((boxes[:, 2:] >= boxes[:, :2]).all(1)) >= _LEAST_ORDERED * len(boxes)
-        has_classes = _are_whole(one for one in classes if one is not None)
-        if are_probabilities(scores) and has_classes and (are_corners or (boxes[:, 2:] >= 0).all()):
-            is_raw = not (has_chosen or layout.form in ("logits", "final") or layout.classes)
-            return replace(layout, is_centred=layout.form == "logits" or not are_corners, needs_suppression=is_raw)
+        ordered = np.count_nonzero((boxes[:, 2:] >= boxes[:, :2]).all(1))
+        are_corners = ordered >= _LEAST_ORDERED * len(boxes)
+        has_boxes = are_corners or (boxes[:, 2:] >= 0).all()
+        has_scores = are_probabilities(image.scores for image in images)
+        has_classes = _are_whole(image.classes for image in images if image.classes is not None)
+        if has_boxes and has_scores and has_classes:
+            is_final = has_chosen or layout.form in ("logits", "final") or layout.classes
+            is_centred = layout.form == "logits" or not are_corners
+            return replace(layout, is_centred=is_centred, needs_suppression=not is_final)
     return None
+
+
+def _areas(corners: Array) -> Array:
+    return (corners[..., 2:] - corners[..., :2]).prod(-1)
+
+
+def _corners_of_centred(boxes: Array) -> Array:
+    centres = boxes[:, :2]
+    half_sizes = boxes[:, 2:] / 2
+    return np.hstack([centres - half_sizes, centres + half_sizes])
+
+
+def _suppressed(candidates: Boxes) -> Boxes:
+    """Non-maximum suppression, within each class."""
+    kept: list[int] = []
+    waiting = np.arange(len(candidates))
+    while len(waiting) and len(kept) < MOST_BOXES:
+        best = waiting[0]
+        rest = waiting[1:]
+        kept.append(best)
+        (overlaps,) = candidates[[best]].overlaps(candidates[rest])
+        waiting = rest[overlaps <= _SUPPRESSING_IOU]
+    return candidates[np.array(kept, int)]
 
 
 def _are_whole(arrays: Iterable[Array]) -> bool:
@@ -129,17 +180,9 @@ def _are_whole(arrays: Iterable[Array]) -> bool:
 def _by_shape(outputs: Mapping[str, Array]) -> Iterator[BoxLayout]:
     """The layouts that one sample's shapes allow."""
     floats = {name: values for name, values in outputs.items() if is_float(values)}
-    for boxes in [name for name, values in floats.items() if values.ndim > 1 and values.shape[-1] == 4]:
-        count = outputs[boxes].size // 4
-        others = [
-            name for name, values in outputs.items() if name != boxes and count in values.shape and values.ndim <= 3
-        ]
-        singles = [name for name in others if outputs[name].size == count and outputs[name].dtype.kind in "iuf"]
-        for scores in (name for name in others if name in floats):
-            yield from (BoxLayout("scores", boxes, scores, name) for name in singles if name != scores)
-            yield BoxLayout("scores", boxes, scores)
-            if outputs[scores].ndim == 3 and outputs[scores].shape[1] == count > 0:
-                yield BoxLayout("logits", boxes, scores)
+    for name, values in floats.items():
+        if values.ndim > 1 and values.shape[-1] == 4:
+            yield from _with_separate_scores(outputs, name)
     for name, values in floats.items():
         if values.ndim in (2, 3) and values.shape[-1] == 6:
             yield BoxLayout("final", name)
@@ -149,7 +192,26 @@ def _by_shape(outputs: Mapping[str, Array]) -> Iterator[BoxLayout]:
             yield BoxLayout("objectness", name)
 
 
+def _with_separate_scores(outputs: Mapping[str, Array], boxes: str) -> Iterator[BoxLayout]:
+    """The layouts in which the output `boxes` holds only boxes, and others hold their scores and classes."""
+    count = outputs[boxes].size // 4
+    others = {name: values for name, values in outputs.items() if name != boxes}
+    by_box = {name: values for name, values in others.items() if count in values.shape and values.ndim <= 3}
+    one_for_each = [name for name, values in by_box.items() if values.size == count and values.dtype.kind in "iuf"]
+    for scores, values in by_box.items():
+        if not is_float(values):
+            continue
+        for classes in one_for_each:
+            if classes != scores:
+                yield BoxLayout("scores", boxes, scores, classes)
+        yield BoxLayout("scores", boxes, scores)
+        if values.ndim == 3 and count > 0 and values.shape[1] == count:
+            yield BoxLayout("logits", boxes, scores)
+
+
 def _activation(logits: Array) -> str:
     """DETR gives most queries to a last class, "no object". Its successors give them negative logits in every class."""
-    is_sigmoid = np.median(logits.max(1)) < 0 and np.mean(logits.argmax(1) == logits.shape[1] - 1) < 0.5
-    return "sigmoid" if is_sigmoid or logits.shape[1] == 1 else "softmax"
+    classes = logits.shape[1]
+    last_class_share = np.mean(logits.argmax(1) == classes - 1)
+    is_sigmoid = np.median(logits.max(1)) < 0 and last_class_share < 0.5
+    return "sigmoid" if is_sigmoid or classes == 1 else "softmax"

@@ -25,7 +25,8 @@ class Classify(Task):
     name = "classify"
     measure = "of the top classes are the same as FP32's"
     layouts = "scores as [N, classes] or [N, tokens, classes], one score as [N, 1], or class indices as [N]"
-    limits = (90.0, 95.0)
+    bad_under = 90.0
+    good_from = 95.0
 
     output: str
     threshold: float | None
@@ -37,19 +38,25 @@ class Classify(Task):
         if not fitting:
             return None
         output = next(filter(evidence.holds_scores, fitting), None)
-        return cls(fitting[0], None) if output is None else cls(output, 0.5 * (evidence.last_op(output) == "Sigmoid"))
+        if output is None:
+            return cls(fitting[0], threshold=None)
+        return cls(output, threshold=0.5 if evidence.last_op(output) == "Sigmoid" else 0.0)
 
     def is_certain(self, evidence: Evidence) -> bool:
+        """Whether it is the only answer, and ends in a softmax or in a pooled head whose values look like logits."""
         values = evidence.outputs[self.output]
         others = [name for name in evidence.outputs if name != self.output and evidence.last_op(name) != "ArgMax"]
-        if others or (values.ndim > 2 and values.size > max(values.shape)):
+        has_many_rows = values.ndim > 2 and values.size > max(values.shape)
+        if others or has_many_rows:
             return False
-        if evidence.last_op(self.output) in ("Softmax", "LogSoftmax", "ArgMax"):
+        last_op = evidence.last_op(self.output)
+        if last_op in ("Softmax", "LogSoftmax", "ArgMax"):
             return True
-        is_head = any(node.kind in _POOLING for node in evidence.history(self.output))
-        is_head = is_head and evidence.last_op(self.output) in ("Gemm", "Add", "Conv", *AVERAGE_POOLS)
-        rows = [one.reshape(-1) for one in evidence.values(self.output)]
-        return is_head and len({row.size for row in rows}) == 1 and _look_like_logits(np.array(rows, float))
+        is_pooled = any(node.kind in _POOLING for node in evidence.history(self.output))
+        if not is_pooled or last_op not in ("Gemm", "Add", "Conv", *AVERAGE_POOLS):
+            return False
+        rows = [sample.reshape(-1) for sample in evidence.values(self.output)]
+        return len({row.size for row in rows}) == 1 and _look_like_logits(np.array(rows, float))
 
     @property
     def outputs(self) -> list[str]:
@@ -59,7 +66,7 @@ class Classify(Task):
         return _TopClasses(self)
 
     def scores(self, values: Array, mask: Array | None) -> Array:
-        """A row of scores for each answer. A single score stands beside that of its opposite."""
+        """A row of scores for each answer. A single score becomes two classes, mirrored about the threshold."""
         if values.ndim == 4 or (values.ndim == 3 and values.shape[-1] == 1):
             values = values.reshape(len(values), -1)
         values = unmasked(values, mask)
@@ -77,9 +84,11 @@ class _TopClasses(Scorer):
         task = self._task
         has_scores = task.threshold is not None
         read = task.scores if has_scores else unmasked
-        want, got = (read(side[task.output], example.mask) for side in (example.outputs, outputs))
+        want = read(example.outputs[task.output], example.mask)
+        got = read(outputs[task.output], example.mask)
         if want.shape != got.shape or np.isnan(got).any():
-            self._hits.add(np.zeros(want.shape[:-1] if has_scores else want.shape, bool), example.continues)
+            answers_shape = want.shape[:-1] if has_scores else want.shape
+            self._hits.add(np.zeros(answers_shape, bool), example.continues)
         elif has_scores:
             self._hits.add(want.argmax(-1) == got.argmax(-1), example.continues, flip_factors(want, got))
         else:
@@ -105,7 +114,10 @@ def _look_like_logits(rows: Array) -> bool:
     if classes >= _FEW_CLASSES:
         scores = (rows - rows.mean(1, keepdims=True)) / rows.std(1, keepdims=True)
         # The largest of that many normal values is under sqrt(2 ln n) standard deviations.
-        return bool(np.median(scores.max(1)) > max(math.sqrt(2 * math.log(classes)), -np.median(scores.min(1))) + 1)
+        by_chance = math.sqrt(2 * math.log(classes))
+        lowest = -np.median(scores.min(1))
+        return bool(np.median(scores.max(1)) > max(by_chance, lowest) + 1)
     second, first = np.sort(rows)[:, -2:].T
+    has_clear_winner = np.median(first - second) > 2
     # Cross-entropy never moves a row's mean, so that stays small beside the differences within the row.
-    return bool(np.median(first - second) > 2 and rows.mean(1).std() < 0.25 * np.median(rows.std(1)))
+    return bool(has_clear_winner and rows.mean(1).std() < 0.25 * np.median(rows.std(1)))

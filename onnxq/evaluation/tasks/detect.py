@@ -31,16 +31,18 @@ class Detect(Task):
         "[1, 4 + classes, boxes], [1, boxes, 5 + classes], final rows as [1, N, 6], boxes as [1, N, 4] beside their "
         "scores, or DETR's logits and boxes. Boxes must be decoded, and scores from 0 to 1"
     )
-    limits = (70.0, 90.0)
+    bad_under = 70.0
+    good_from = 90.0
 
     layout: BoxLayout
 
     @classmethod
     def fitted(cls, evidence: Evidence) -> Self | None:
-        return None if (layout := box_layout(evidence)) is None else cls(layout)
+        layout = box_layout(evidence)
+        return None if layout is None else cls(layout)
 
     def is_certain(self, evidence: Evidence) -> bool:
-        """Whether values that could be boxes were also selected as boxes are, or differ in kind from their scores."""
+        """Whether the model has an NMS, or takes an image and gives DETR's sigmoid boxes or boxes in pixels."""
         if any(node.kind == "NonMaxSuppression" for node in evidence.model.nodes()):
             return True
         boxes, scores, _ = self.layout.fields(evidence.outputs)
@@ -51,12 +53,9 @@ class Detect(Task):
         return has_image and in_pixels and (self.layout.form == "final" or len(boxes) >= _LEAST_ANCHORS)
 
     def missing_library(self) -> str | None:
-        found = importlib.util.find_spec("faster_coco_eval")
-        return (
-            None
-            if found
-            else "mAP needs faster-coco-eval, which is not installed. Install onnxq with its extra `detect`"
-        )
+        if importlib.util.find_spec("faster_coco_eval"):
+            return None
+        return "mAP needs faster-coco-eval, which is not installed. Install onnxq with its extra `detect`"
 
     @property
     def outputs(self) -> list[str]:
@@ -68,48 +67,68 @@ class Detect(Task):
 
 class _Detections(Scorer):
     def __init__(self, task: Detect) -> None:
-        self._task, self._kept, self._new = task, 0, 0
+        self._task = task
+        self._kept = 0
+        self._new = 0
         self._mixes_images = False
-        self._images: list[tuple[Boxes, Boxes]] = []
+        self._truths: list[Boxes] = []
+        self._detections: list[Boxes] = []
 
     def add(self, example: Example, outputs: Mapping[str, Array]) -> None:
         self._mixes_images |= example.count > 1
-        want, got = (self._task.layout.read(side) for side in (example.outputs, outputs))
-        truth, confident = want[want.scores >= _TRUE_SCORE], got[got.scores >= _TRUE_SCORE]
-        overlaps, kept = truth.overlaps(confident), 0
-        for row in overlaps if len(confident) else ():
-            if row.max() >= _MATCHING_IOU:
-                overlaps[:, row.argmax()] = 0
-                kept += 1
-        self._kept, self._new = self._kept + kept, self._new + len(confident) - kept
-        self._images.append((truth, got))
+        want = self._task.layout.read(example.outputs)
+        got = self._task.layout.read(outputs)
+        truth = want[want.scores >= _TRUE_SCORE]
+        confident = got[got.scores >= _TRUE_SCORE]
+        kept = _count_matches(truth, confident)
+        self._kept += kept
+        self._new += len(confident) - kept
+        self._truths.append(truth)
+        self._detections.append(got)
 
     def result(self) -> TaskScore | str:
         if self._mixes_images:
             return "the boxes of a batch come in one list, so mAP needs a batch of one"
-        boxes = sum(len(truth) for truth, _ in self._images)
+        boxes = sum(len(truth) for truth in self._truths)
         if not boxes:
             return f"FP32 finds no box with a score of {_TRUE_SCORE} or more in these samples"
-        figures = {"boxes_kept": self._kept, "boxes_lost": boxes - self._kept, "boxes_new": self._new}
-        remark = "{boxes_kept} boxes kept, {boxes_lost} lost, {boxes_new} new".format(**figures)
-        share = score_interval(_mean_average_precision(self._images), len(self._images), boxes, JACKKNIFE_GROUPS)
-        return self._task.score(share, len(self._images), remark, **figures)
+        images = len(self._truths)
+        lost = boxes - self._kept
+        remark = f"{self._kept} boxes kept, {lost} lost, {self._new} new"
+        score_of = _mean_average_precision(self._truths, self._detections)
+        share = score_interval(score_of, images, boxes, JACKKNIFE_GROUPS)
+        return self._task.score(share, images, remark, boxes_kept=self._kept, boxes_lost=lost, boxes_new=self._new)
 
 
-def _mean_average_precision(images: Sequence[tuple[Boxes, Boxes]]) -> Callable[[Array], float]:
+def _count_matches(truth: Boxes, found: Boxes) -> int:
+    """How many true boxes were found. Each found box matches at most one."""
+    if not len(found):
+        return 0
+    overlaps = truth.overlaps(found)
+    matches = 0
+    for row in overlaps:
+        if row.max() >= _MATCHING_IOU:
+            overlaps[:, row.argmax()] = 0
+            matches += 1
+    return matches
+
+
+def _mean_average_precision(truths: Sequence[Boxes], detections: Sequence[Boxes]) -> Callable[[Array], float]:
     """The function from a mask of the images to their mAP."""
     from faster_coco_eval import COCO, COCOeval_faster
 
     def quiet(*_: object) -> None:
         pass
 
-    truth, found = (COCO(_dataset(images, side), print_function=quiet) for side in (0, 1))
+    coco_truths = COCO(_coco_dataset(truths), print_function=quiet)
+    coco_detections = COCO(_coco_dataset(detections), print_function=quiet)
 
     def score_of(kept: Array) -> float:
-        if not any(len(pair[0]) for pair in compress(images, kept)):
+        if not any(len(truth) for truth in compress(truths, kept)):
             return math.nan
-        evaluation = COCOeval_faster(truth, found, "bbox", print_function=quiet)
-        evaluation.params.imgIds, evaluation.params.maxDets = np.flatnonzero(kept).tolist(), [MOST_BOXES]
+        evaluation = COCOeval_faster(coco_truths, coco_detections, "bbox", print_function=quiet)
+        evaluation.params.imgIds = np.flatnonzero(kept).tolist()
+        evaluation.params.maxDets = [MOST_BOXES]
         evaluation.evaluate()
         evaluation.accumulate()
         precisions = evaluation.eval["precision"][:, :, :, 0]
@@ -118,18 +137,25 @@ def _mean_average_precision(images: Sequence[tuple[Boxes, Boxes]]) -> Callable[[
     return score_of
 
 
-def _dataset(images: Sequence[tuple[Boxes, Boxes]], side: int) -> dict[str, Any]:
-    rows: list[Any] = [
-        (image, *row) for image, pair in enumerate(images) for row in zip(*vars(pair[side]).values(), strict=True)
-    ]
-    annotations = [
-        {"id": number, "image_id": image, "category_id": int(label), "score": float(score), "iscrowd": 0, "area": 1.0}
-        | {"bbox": [*corners[:2].tolist(), *(corners[2:] - corners[:2]).tolist()]}
-        for number, (image, corners, score, label) in enumerate(rows, 1)
-    ]
-    classes = [{"id": label} for label in sorted({one["category_id"] for one in annotations})]
+def _coco_dataset(images: Sequence[Boxes]) -> dict[str, Any]:
+    annotations: list[dict[str, Any]] = []
+    for image, boxes in enumerate(images):
+        for corners, score, label in zip(boxes.corners, boxes.scores, boxes.classes, strict=True):
+            top_left = corners[:2]
+            size = corners[2:] - top_left
+            annotation = {
+                "id": len(annotations) + 1,
+                "image_id": image,
+                "category_id": int(label),
+                "score": float(score),
+                "iscrowd": 0,
+                "area": 1.0,
+                "bbox": [*top_left.tolist(), *size.tolist()],
+            }
+            annotations.append(annotation)
+    labels = sorted({annotation["category_id"] for annotation in annotations})
     return {
         "images": [{"id": image} for image in range(len(images))],
-        "categories": classes,
+        "categories": [{"id": label} for label in labels],
         "annotations": annotations,
     }

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
 import numpy as np
 from typing_extensions import Self
@@ -26,7 +25,8 @@ class Embed(Task):
     name = "embed"
     measure = "of the ten nearest neighbours among 2,000 are the same as FP32's"
     layouts = "vectors as [N, width] or [N, tokens, width]"
-    limits = (75.0, 90.0)
+    bad_under = 75.0
+    good_from = 90.0
 
     output: str
 
@@ -59,8 +59,11 @@ class _Neighbours(Scorer):
         self._neighbours = Neighbours()
 
     def add(self, example: Example, outputs: Mapping[str, Array]) -> None:
-        want, got = example.outputs[self._task.output], outputs[self._task.output]
-        vectors = np.nan_to_num(np.stack([want, got if got.shape == want.shape else 0 * want], 1), posinf=0, neginf=0)
+        want = example.outputs[self._task.output]
+        got = outputs[self._task.output]
+        if got.shape != want.shape:
+            got = 0 * want
+        vectors = np.nan_to_num(np.stack([want, got], 1), posinf=0, neginf=0)  # axis 1 runs over the two models
         if want.ndim == 3 and want.shape[-1] > 1:
             vectors = vectors[:, :, example.real_tokens(want.shape[1])].sum(2, np.float64)
         vectors = vectors.reshape(len(want), 2, -1).astype(np.float64)
@@ -75,8 +78,10 @@ class _Neighbours(Scorer):
             return f"nearest neighbours need {LEAST_SAMPLES} judged samples, and there are {samples}"
         cosine = self._cosines / samples
         score = self._task.score(self._neighbours.kept(), samples, f"mean cosine {cosine:.5f}", cosine=cosine)
+        if cosine >= _LEAST_COSINE:
+            return score
         concern = f"its vectors point another way, at a cosine of {cosine:.2f}, so they do not mix with FP32's"
-        return score if cosine >= _LEAST_COSINE else replace(score, concern=concern)
+        return replace(score, concern=concern)
 
 
 def _fits(values: Array) -> bool:
@@ -86,7 +91,9 @@ def _fits(values: Array) -> bool:
 
 def _is_normalized(evidence: Evidence, name: str) -> bool:
     """Whether a normalization comes after the last layer, as in an encoder. A head for a task ends in a layer."""
-    for node in takewhile(lambda x: x.kind not in (*LAYER_OPS, "Softmax", "Sigmoid"), evidence.history(name)):
+    for node in evidence.history(name):
+        if node.kind in (*LAYER_OPS, "Softmax", "Sigmoid"):
+            return False
         if node.kind in _NORMALIZING or (node.kind == "Div" and _is_norm(node.inputs[1])):
             return True
     return False

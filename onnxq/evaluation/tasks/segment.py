@@ -24,7 +24,8 @@ class Segment(Task):
     name = "segment"
     measure = "overlap with FP32's regions (mean IoU)"
     layouts = "scores as [N, classes, H, W] or [N, H, W, classes], a mask as [N, 1, H, W], or a label map as [N, H, W]"
-    limits = (80.0, 95.0)
+    bad_under = 80.0
+    good_from = 95.0
 
     output: str
     class_axis: int
@@ -35,29 +36,36 @@ class Segment(Task):
     def fitted(cls, evidence: Evidence) -> Self | None:
         for name, values in evidence.outputs.items():
             has_scores = evidence.holds_scores(name)
-            if values.dtype.kind in "biuf" and values.ndim - has_scores in (3, 4):
-                is_last = has_scores and _has_channels_last(values, evidence.examples[0].feed)
-                threshold = 0.5 * are_probabilities(evidence.values(name)) if has_scores else None
-                if min(values.shape[-3:-1] if is_last else values.shape[-2:]) > 1:
-                    return cls(name, -1 if is_last else 1, threshold)
+            label_axes = values.ndim - 1 if has_scores else values.ndim
+            if values.dtype.kind not in "biuf" or label_axes not in (3, 4):
+                continue
+            is_channels_last = has_scores and _has_channels_last(values, evidence.examples[0].feed)
+            sides = values.shape[-3:-1] if is_channels_last else values.shape[-2:]
+            if min(sides) <= 1:
+                continue
+            threshold = None
+            if has_scores:
+                threshold = 0.5 if are_probabilities(evidence.values(name)) else 0.0
+            return cls(name, class_axis=-1 if is_channels_last else 1, threshold=threshold)
         return None
 
     def is_certain(self, evidence: Evidence) -> bool:
-        values, last = evidence.outputs[self.output], evidence.last_op(self.output)
+        values = evidence.outputs[self.output]
         if len(evidence.outputs) > 1 or min(self.labels(values).shape[-2:]) < _LEAST_SIDE:
             return False
-        if last == "Sigmoid" and values.shape[self.class_axis] == 1:  # a depth map has values in between
-            pixels = np.concatenate([one.reshape(-1) for one in evidence.values(self.output)])
-            return bool(pixels.min() < 0.1 and pixels.max() > 0.9 and np.mean(np.abs(pixels - 0.5) > 0.4) > 0.9)
-        nodes = list(evidence.history(self.output))
-        before = next((x.kind for x in nodes if x.kind not in (*_HEAD_OPS, *REARRANGING_OPS)), "")
-        if before not in (*CONVOLUTIONS, "Add"):  # attention has no convolution, and features have an activation
-            return last == "ArgMax"
-        if last == "Resize":  # images and flow fields are resized too, but have at most four channels
-            sizes = [np.shape(x)[-2:] for x in evidence.examples[0].feed.values()]
-            return values.shape[self.class_axis] > 4 and values.shape[-2:] in sizes
-        has_image = any(np.ndim(x) >= 4 for x in evidence.examples[0].feed.values())
-        return has_image and last in _HEAD_OPS
+        last_op = evidence.last_op(self.output)
+        if last_op == "Sigmoid" and values.shape[self.class_axis] == 1:
+            return _are_nearly_binary(evidence.values(self.output))
+        kinds = [node.kind for node in evidence.history(self.output)]
+        before_head = next((kind for kind in kinds if kind not in (*_HEAD_OPS, *REARRANGING_OPS)), "")
+        if before_head not in (*CONVOLUTIONS, "Add"):  # attention has no convolution, and features have an activation
+            return last_op == "ArgMax"
+        inputs = evidence.examples[0].feed.values()
+        if last_op == "Resize":  # images and flow fields are resized too, but have at most four channels
+            input_sizes = [np.shape(given)[-2:] for given in inputs]
+            return values.shape[self.class_axis] > 4 and values.shape[-2:] in input_sizes
+        has_image = any(np.ndim(given) >= 4 for given in inputs)
+        return has_image and last_op in _HEAD_OPS
 
     @property
     def outputs(self) -> list[str]:
@@ -67,6 +75,7 @@ class Segment(Task):
         return _Overlaps(self)
 
     def labels(self, values: Array) -> Array:
+        """The class of each pixel."""
         if self.threshold is None:
             return values
         if values.shape[self.class_axis] == 1:
@@ -76,34 +85,53 @@ class Segment(Task):
 
 class _Overlaps(Scorer):
     def __init__(self, task: Segment) -> None:
-        self._task, self._samples, self._pixels = task, 0, 0
+        self._task = task
+        self._samples = 0
+        self._pixels = 0
         self._rows: list[Array] = []
-        """The sample, the class, its intersection and its union."""
+        """A row for each class in each sample: the sample, the class, its intersection and its union."""
 
     def add(self, example: Example, outputs: Mapping[str, Array]) -> None:
-        want, got = (self._task.labels(side[self._task.output]) for side in (example.outputs, outputs))
-        same = want[want == got] if want.shape == got.shape else want[:0]
-        classes, both = np.unique(np.append(want, got), return_counts=True)
-        shared = np.bincount(np.searchsorted(classes, same.reshape(-1)), minlength=len(classes))
-        self._rows.append(np.stack([np.full(len(classes), self._samples), classes, shared, both - shared], 1))
-        self._samples, self._pixels = self._samples + 1, self._pixels + want.size
+        want = self._task.labels(example.outputs[self._task.output])
+        got = self._task.labels(outputs[self._task.output])
+        agreed = want[want == got] if want.shape == got.shape else np.zeros(0, want.dtype)
+        classes, pixels_in_both = np.unique(np.append(want, got), return_counts=True)
+        intersections = np.bincount(np.searchsorted(classes, agreed), minlength=len(classes))
+        unions = pixels_in_both - intersections
+        sample = np.full(len(classes), self._samples)
+        self._rows.append(np.stack([sample, classes, intersections, unions], 1))
+        self._samples += 1
+        self._pixels += want.size
 
     def result(self) -> TaskScore | str:
-        samples, classes, shared, union = np.concatenate(self._rows).T
-        classes = np.unique(classes, return_inverse=True)[1]
+        samples, labels, intersections, unions = np.concatenate(self._rows).T
+        _, classes = np.unique(labels, return_inverse=True)
 
         def mean_iou(kept: Array) -> float:
-            overlaps, unions = (np.bincount(classes, counts * kept[samples]) for counts in (shared, union))
-            return float(np.mean(overlaps[unions > 0] / unions[unions > 0]))
+            class_intersections = np.bincount(classes, intersections * kept[samples])
+            class_unions = np.bincount(classes, unions * kept[samples])
+            occurs = class_unions > 0
+            return float(np.mean(class_intersections[occurs] / class_unions[occurs]))
 
-        agree = float(100 * shared.sum() / self._pixels)
+        agree = float(100 * intersections.sum() / self._pixels)
         share = score_interval(mean_iou, self._samples, self._pixels, JACKKNIFE_GROUPS)
         return self._task.score(share, self._samples, f"{agree:.2f}% of pixels agree", pixels_agree=agree)
 
 
+def _are_nearly_binary(maps: list[Array]) -> bool:
+    """Whether nearly all values are close to 0 or 1, as in a mask. A depth map has values in between."""
+    pixels = np.concatenate([values.reshape(-1) for values in maps])
+    has_both_ends = pixels.min() < 0.1 and pixels.max() > 0.9
+    return bool(has_both_ends and np.mean(np.abs(pixels - 0.5) > 0.4) > 0.9)
+
+
 def _has_channels_last(values: Array, feed: Mapping[str, Any]) -> bool:
-    """Whether an output's pixels lie where those of an image input with its channels last do."""
-    images = [x.shape for x in feed.values() if isinstance(x, np.ndarray) and x.ndim == values.ndim]
-    if any(shape[2:] == values.shape[2:] != shape[1:-1] for shape in images):
+    """Whether an output is [N, H, W, classes], to judge by the inputs that have its rank."""
+    shapes = [given.shape for given in feed.values() if isinstance(given, np.ndarray) and given.ndim == values.ndim]
+    sides_if_first = values.shape[2:]
+    sides_if_last = values.shape[1:-1]
+    if any(shape[2:] == sides_if_first and shape[1:-1] != sides_if_first for shape in shapes):
         return False
-    return any(shape[-1] <= 4 < shape[1] or shape[1:-1] == values.shape[1:-1] != shape[2:] for shape in images)
+    if any(shape[1:-1] == sides_if_last and shape[2:] != sides_if_last for shape in shapes):
+        return True
+    return any(shape[-1] <= 4 < shape[1] for shape in shapes)  # an image with its few colours last
