@@ -1,31 +1,63 @@
-"""The array type, and shapes for broadcasting along one axis."""
+"""The array type, and small helpers for arrays."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+_Integers = TypeVar("_Integers", int, Array)
 
 
 def along(values: Array, axis: int | None, rank: int) -> Array:
-    """`values` shaped to broadcast along `axis` of an array of this rank. A scalar has no axis."""
+    """`values`, [n], shaped to broadcast along `axis` of an array of this rank. With no axis they are unchanged."""
     if axis is None:
         return values
-    return values.reshape([-1 if index == axis % rank else 1 for index in range(rank)])
+    shape = [-1 if index == axis % rank else 1 for index in range(rank)]
+    return values.reshape(shape)
 
 
 def largest_magnitude(values: Array, axis: int | None = None) -> Array:
-    """The largest magnitude at each index of `axis`, or of all values. Makes no copy of them."""
-    others = None if axis is None else tuple(index for index in range(values.ndim) if index != axis % values.ndim)
-    return np.asarray(np.maximum(values.max(others, initial=0), -values.min(others, initial=0)))
+    """The largest absolute value (amax) at each index of `axis`, or of all values. Makes no copy of them."""
+    other_axes = None
+    if axis is not None:
+        other_axes = tuple(index for index in range(values.ndim) if index != axis % values.ndim)
+    highest = values.max(other_axes, initial=0)
+    lowest = values.min(other_axes, initial=0)
+    return np.asarray(np.maximum(highest, -lowest))
+
+
+def prefix_sums(values: Array) -> Array:
+    """From [n] to [n + 1]: the sum of the values before each index, so that `sums[b] - sums[a]` is that of `a:b`."""
+    return np.append(0, np.cumsum(values))
+
+
+def ceil_div(numerator: _Integers, denominator: int) -> _Integers:
+    """Integer division that rounds up."""
+    return -(-numerator // denominator)
+
+
+def dot(first: Array, second: Array) -> float:
+    """The dot product of two vectors, on one thread. BLAS would leave its threads spinning beside onnxruntime's."""
+    return float(np.einsum("i,i", first, second))
 
 
 def as_array(value: Any) -> Array:
-    """Sequences and maps as plain arrays. A classifier's list of maps becomes a row of scores for each."""
+    """Any value that onnxruntime returns as a plain array: a tensor, a sequence, a map or an empty optional."""
+    if value is None:
+        return np.asarray(())
+    if isinstance(value, dict):
+        return np.asarray(list(value.values()))
     if isinstance(value, list):
-        if value and isinstance(value[0], dict):
-            return np.array([list(entry.values()) for entry in value])
-        alike = len({entry.shape for entry in value}) <= 1
-        return np.array(value) if alike else np.concatenate([entry.reshape(-1) for entry in value])
-    return np.asarray(() if value is None else list(value.values()) if isinstance(value, dict) else value)
+        return _sequence_as_array(value)
+    return np.asarray(value)
+
+
+def _sequence_as_array(entries: list[Any]) -> Array:
+    """A classifier's maps become [maps, scores]. Tensors are stacked, or flattened and joined if shapes differ."""
+    if entries and isinstance(entries[0], dict):
+        return np.array([list(entry.values()) for entry in entries])
+    shapes = {entry.shape for entry in entries}
+    if len(shapes) <= 1:
+        return np.array(entries)
+    return np.concatenate([entry.reshape(-1) for entry in entries])

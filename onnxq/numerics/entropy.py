@@ -1,95 +1,143 @@
-"""Entropy calibration: the threshold whose levels lose the least information, by TensorRT's method or TVM's."""
+"""Entropy calibration: the threshold with the least Kullback-Leibler divergence, by TensorRT's method or TVM's.
+
+For a candidate threshold, P is the histogram up to it, with the clipped values added to the outermost bin. Q is the
+same bins after quantization: each level's count is spread evenly over those of its bins that are not empty.
+KL(P || Q) is the sum of P log P less the sum of P log Q. Prefix sums give both for all candidates at once.
+"""
 
 import numpy as np
 
-from onnxq.numerics.arrays import Array
+from onnxq.numerics.arrays import Array, ceil_div, prefix_sums
 from onnxq.numerics.histogram import Histogram
 
 BINS = 2048
-_TVM_HALF_BINS, _TVM_LEVELS, _TVM_SMOOTHING = 4000, 255, 1e-4
-_NEIGHBOURS = 8
+_TVM_HALF_BINS = 4000  # on either side of the middle bin
+_TVM_LEVELS = 255
+_TVM_SMOOTHING = 1e-4  # the count that Q gives an empty bin
+_TVM_CHUNKS = 8  # the candidates are tried in so many parts, to bound memory
+# A spike is a bin with over so many times the median count of its neighbours, beyond counting noise.
 _SPIKE_RATIO = 2
+_SPIKE_NEIGHBOURS = 8  # on either side
+_SPIKE_DEVIATIONS = 5
 
 
 def kl_threshold(histogram: Histogram, levels: int = 128) -> float:
     """The threshold by TensorRT's method: 2,048 bins of magnitude, and the last minimum of the divergence."""
-    counts = _whole_counts(histogram, np.linspace(0, histogram.amax, BINS + 1))
+    counts = _rebinned(histogram, np.linspace(0, histogram.amax, BINS + 1))
     counts[0] = counts[1]
     divergences = _divergences(_without_spikes(counts), levels)
-    last_minimum = BINS - int(np.argmin(divergences[::-1]))
-    return histogram.amax * last_minimum / BINS
+    kept_bins = BINS - int(np.argmin(divergences[::-1]))
+    return histogram.amax * kept_bins / BINS
 
 
 def tvm_kl_threshold(histogram: Histogram) -> float:
-    """The threshold by TVM's method.
+    """The threshold by TVM's method: 8,001 signed bins and 255 levels.
 
-    8001 signed bins and 255 levels. Histograms hold magnitudes, so where both signs occur each gets half.
+    A histogram holds only magnitudes, so where both signs occur, each sign gets half of every count.
     """
-    limits = np.append(0, np.arange(_TVM_HALF_BINS + 1) + 0.5) * histogram.amax / (_TVM_HALF_BINS + 0.5)
-    half = _without_spikes(_whole_counts(histogram, limits))
-    share = 0.5 if histogram.low < 0 < histogram.high else 0.0
-    counts = np.concatenate([np.floor(half[:0:-1] * share), half[:1], np.ceil(half[1:] * (1 - share))])
-    reaches = np.arange(_TVM_LEVELS // 2, _TVM_HALF_BINS + 1)
-    divergences = np.concatenate([_tvm_divergences(counts, some) for some in np.array_split(reaches, 8)])
-    return float(limits[reaches[np.argmin(divergences)] + 1])
+    edges_in_bins = np.append(0, np.arange(_TVM_HALF_BINS + 1) + 0.5)  # the middle bin straddles zero
+    edges = edges_in_bins * histogram.amax / (_TVM_HALF_BINS + 0.5)
+    magnitudes = _without_spikes(_rebinned(histogram, edges))
 
+    negative_share = 0.5 if histogram.low < 0 < histogram.high else 0.0
+    middle = magnitudes[:1]
+    negative = np.floor(magnitudes[1:] * negative_share)
+    positive = np.ceil(magnitudes[1:] * (1 - negative_share))
+    counts = np.concatenate([negative[::-1], middle, positive])
 
-def _tvm_divergences(counts: Array, reaches: Array) -> Array:
-    """For each number of bins kept on either side of the middle one. Empty bins of P and Q get a small count."""
-    mass, filled, entropy = (np.append(0, np.cumsum(x)) for x in (counts, counts > 0, _times_log(counts, counts)))
-    first, end = _TVM_HALF_BINS - reaches, _TVM_HALF_BINS + reaches + 1
-    bounds = first[:, None] + ((end - first) // _TVM_LEVELS)[:, None] * np.arange(_TVM_LEVELS + 1)
-    bounds[:, -1] = end  # the last level takes the bins that are left over
-    level_mass = np.diff(mass[bounds])
-    density = level_mass / np.maximum(np.diff(filled[bounds]), 1)
-    own, cross = entropy[end] - entropy[first], _times_log(level_mass, density).sum(1)
-    for edge, clipped, level in ((first, mass[first], 0), (end - 1, mass[-1] - mass[end], -1)):
-        own += _times_log(counts[edge] + clipped, counts[edge] + clipped) - _times_log(counts[edge], counts[edge])
-        cross += _times_log(clipped, np.maximum(density[:, level], _TVM_SMOOTHING))
-    total = max(mass[-1], 1)
-    return (own - cross) / total + np.log(np.maximum(mass[end] - mass[first], 1) / total)
-
-
-def _times_log(weight: Array, value: Array) -> Array:
-    return weight * np.log(np.where(value > 0, value, 1))
-
-
-def _whole_counts(histogram: Histogram, limits: Array) -> Array:
-    """The counts between `limits`. A lone outlier stays in one bin, as the search depends on which are empty."""
-    below = np.append(0, np.cumsum(histogram.counts))
-    shared = np.rint(np.interp(limits, histogram.edges, below))
-    shared[-2:] = min(shared[-2], below[-1] - 1), below[-1]  # the largest value is in the last bin by definition
-    return np.diff(np.minimum.accumulate(shared[:-1][::-1])[::-1], append=shared[-1])
-
-
-def _without_spikes(counts: Array) -> Array:
-    """Level the bins that one repeated value fills, such as a constant background.
-
-    The divergence charges for spreading such a bin over its level, and so shrinks the range until a level is one bin
-    wide. Quantization does no such spreading.
-    """
-    padded = np.pad(counts, _NEIGHBOURS, mode="edge")
-    typical = np.median(np.lib.stride_tricks.sliding_window_view(padded, 2 * _NEIGHBOURS + 1), axis=1)
-    beyond_chance = _SPIKE_RATIO * typical + 5 * np.sqrt(typical + 1)
-    return np.where(counts > beyond_chance, np.maximum(typical, 1), counts)
+    half_widths = np.arange(_TVM_LEVELS // 2, _TVM_HALF_BINS + 1)
+    chunks = np.array_split(half_widths, _TVM_CHUNKS)
+    divergences = np.concatenate([_tvm_divergences(counts, chunk) for chunk in chunks])
+    best_half_width = half_widths[np.argmin(divergences)]
+    return float(edges[best_half_width + 1])
 
 
 def _divergences(counts: Array, levels: int) -> Array:
-    """KL(P || Q) for each number of bins kept, from `levels` to BINS.
-
-    P is the kept bins with the clipped values added to the last. Q is the kept bins with each level's count spread
-    evenly over its bins that are not empty. Running sums give every candidate in one step.
-    """
-    mass, filled, entropy = (np.append(0, np.cumsum(term)) for term in (counts, counts > 0, _times_log(counts, counts)))
-    if not mass[-1]:
+    """KL(P || Q) for each number of bins kept, from `levels` to BINS. `counts` is [BINS]."""
+    mass = prefix_sums(counts)
+    total = mass[-1]
+    if not total:
         return np.zeros(BINS - levels + 1)
     kept = np.arange(levels, BINS + 1)
-    bounds = -(-kept[:, None] * np.arange(levels + 1) // levels)
-    level_mass = np.diff(mass[bounds])
-    density = level_mass / np.maximum(np.diff(filled[bounds]), 1)
-    clipped, last = mass[-1] - mass[kept], counts[kept - 1]
-    own = entropy[kept - 1] + _times_log(last + clipped, last + clipped)
-    cross = _times_log(level_mass, density).sum(1) + _times_log(clipped, density[:, -1])
-    divergences = (own - cross) / mass[-1] + np.log(np.maximum(mass[kept], 1) / mass[-1])
-    # Q is zero in an empty last bin, where P holds the clipped values. Rounding lets equal minima tie.
-    return np.where((last == 0) & (clipped > 0), np.inf, divergences.round(12))
+    level_edges = ceil_div(kept[:, None] * np.arange(levels + 1), levels)
+    level_mass, q = _quantized(counts, level_edges)
+
+    clipped = total - mass[kept]
+    last_bin = counts[kept - 1]
+    p_log_p = prefix_sums(_x_log_x(counts))[kept - 1] + _x_log_x(last_bin + clipped)
+    p_log_q = _x_log_y(level_mass, q).sum(1) + _x_log_y(clipped, q[:, -1])
+    normalization = np.log(np.maximum(mass[kept], 1) / total)  # Q lacks the clipped values
+    divergences = (p_log_p - p_log_q) / total + normalization
+
+    is_infinite = (last_bin == 0) & (clipped > 0)  # P has the clipped values in a bin where Q is zero
+    return np.where(is_infinite, np.inf, divergences.round(12))  # rounding lets equal minima tie
+
+
+def _tvm_divergences(counts: Array, half_widths: Array) -> Array:
+    """KL(P || Q) for each number of bins kept on either side of the middle one. `counts` is [8001]."""
+    mass = prefix_sums(counts)
+    first = _TVM_HALF_BINS - half_widths
+    end = _TVM_HALF_BINS + half_widths + 1
+    bins_per_level = (end - first) // _TVM_LEVELS
+    level_edges = first[:, None] + bins_per_level[:, None] * np.arange(_TVM_LEVELS + 1)
+    level_edges[:, -1] = end  # the last level takes the bins that are left over
+    level_mass, q = _quantized(counts, level_edges)
+
+    p_log_p_before = prefix_sums(_x_log_x(counts))
+    p_log_p = p_log_p_before[end] - p_log_p_before[first]
+    p_log_q = _x_log_y(level_mass, q).sum(1)
+    low_side = (counts[first], mass[first], q[:, 0])
+    high_side = (counts[end - 1], mass[-1] - mass[end], q[:, -1])
+    for outer_bin, clipped, outer_q in (low_side, high_side):
+        p_log_p += _x_log_x(outer_bin + clipped) - _x_log_x(outer_bin)
+        p_log_q += _x_log_y(clipped, np.maximum(outer_q, _TVM_SMOOTHING))
+
+    total = max(mass[-1], 1)
+    normalization = np.log(np.maximum(mass[end] - mass[first], 1) / total)  # Q lacks the clipped values
+    return (p_log_p - p_log_q) / total + normalization
+
+
+def _quantized(counts: Array, level_edges: Array) -> tuple[Array, Array]:
+    """Each level's count, and Q in its bins that are not empty. Both are [candidates, levels].
+
+    `level_edges` is [candidates, levels + 1]: the bin at which each level starts, and then the end of the last.
+    """
+    level_mass = np.diff(prefix_sums(counts)[level_edges])
+    filled_bins = np.diff(prefix_sums(counts > 0)[level_edges])
+    return level_mass, level_mass / np.maximum(filled_bins, 1)
+
+
+def _x_log_y(x: Array, y: Array) -> Array:
+    """x log y, or 0 where y is 0."""
+    return x * np.log(np.where(y > 0, y, 1))
+
+
+def _x_log_x(x: Array) -> Array:
+    return _x_log_y(x, x)
+
+
+def _rebinned(histogram: Histogram, edges: Array) -> Array:
+    """The counts between `edges`, as whole numbers.
+
+    A lone outlier stays in one bin and is not shared among several, as the divergence depends on which are empty.
+    """
+    below = np.rint(histogram.count_below(edges))
+    total = histogram.counts.sum()
+    below[-1] = total
+    below[-2] = min(below[-2], total - 1)  # the largest value is in the last bin by definition
+    never_falling = np.minimum.accumulate(below[::-1])[::-1]
+    return np.diff(never_falling)
+
+
+def _without_spikes(counts: Array) -> Array:
+    """Flatten the bins that one repeated value fills, such as an image's constant background.
+
+    Q spreads such a bin over its level, so the search would shrink the range until a level is one bin wide. Real
+    quantization does no such spreading.
+    """
+    padded = np.pad(counts, _SPIKE_NEIGHBOURS, mode="edge")
+    windows = np.lib.stride_tricks.sliding_window_view(padded, 2 * _SPIKE_NEIGHBOURS + 1)
+    typical = np.median(windows, axis=1)
+    counting_noise = np.sqrt(typical + 1)
+    is_spike = counts > _SPIKE_RATIO * typical + _SPIKE_DEVIATIONS * counting_noise
+    return np.where(is_spike, np.maximum(typical, 1), counts)

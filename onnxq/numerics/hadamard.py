@@ -9,12 +9,12 @@ BLOCKS = (64, 16)
 
 
 def block_for(channels: int) -> int | None:
-    """The widest block that divides the channels."""
+    """The widest block that divides the number of channels, if any does."""
     return next((block for block in BLOCKS if channels % block == 0), None)
 
 
 def hadamard(block: int) -> Array:
-    """Sylvester's matrix, scaled so that it is its own inverse."""
+    """[block, block]: Sylvester's Hadamard matrix, scaled so that it is its own inverse."""
     matrix = np.ones((1, 1), np.float32)
     while len(matrix) < block:
         matrix = np.block([[matrix, matrix], [matrix, -matrix]])
@@ -22,5 +22,6 @@ def hadamard(block: int) -> Array:
 
 
 def rotated(values: Array, block: int) -> Array:
-    """The values with each block of their last axis rotated."""
-    return (values.reshape(-1, block) @ hadamard(block)).reshape(values.shape)
+    """`values`, [..., channels], with each block of channels rotated."""
+    blocks = values.reshape(-1, block)
+    return (blocks @ hadamard(block)).reshape(values.shape)

@@ -20,24 +20,28 @@ class IntegerFormat(NumberFormat):
         return np.rint(levels, out=levels)
 
     def cast(self, levels: Array) -> Array:
-        return np.clip(levels, self.low, self.high, out=levels).astype(self.dtype.replace("int4", "int8"))
+        np.clip(levels, self.low, self.high, out=levels)
+        return levels.astype(self.dtype.replace("int4", "int8"))  # in memory, a 4-bit value takes a byte
 
 
 class Int4Format(IntegerFormat):
-    """All 16 levels, as one more on the negative side is worth having among so few."""
+    """INT4 whose symmetric scales use -8 too. With only 16 levels, that one is worth having."""
 
     def steps(self, low: Array | float, high: Array | float) -> Array:
         if self.asymmetric:
             return super().steps(low, high)
-        return np.asarray(np.maximum(np.minimum(low, 0) / self.low, np.maximum(high, 0) / self.high))
+        negative_step = np.minimum(low, 0) / self.low
+        positive_step = np.maximum(high, 0) / self.high
+        return np.asarray(np.maximum(negative_step, positive_step))
 
 
 def symmetric_integers(bits: int) -> IntegerFormat:
-    """The format for weights of this width."""
+    """The narrow-range format for weights of this many bits, such as -127 to 127."""
     high = 2 ** (bits - 1) - 1
-    return IntegerFormat("int4" if bits <= PACKED_BITS else "int8", -high, high, bits)
+    dtype = "int4" if bits <= PACKED_BITS else "int8"
+    return IntegerFormat(dtype, low=-high, high=high, bits=bits)
 
 
-INT8 = IntegerFormat("int8", -128, 127)
+INT8 = IntegerFormat("int8", low=-128, high=127)
 # Half of int32 is left for the products that are added to the bias.
-INT32_BIAS = IntegerFormat("int32", -(2**30), 2**30, 32)
+INT32_BIAS = IntegerFormat("int32", low=-(2**30), high=2**30, bits=32)

@@ -1,19 +1,26 @@
-"""The mean and the covariance of a stream of rows, in bounded memory."""
+"""The mean and the covariance of a stream of rows, in bounded memory. GPTQ takes its Hessian from them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxq.numerics.arrays import Array
+from onnxq.numerics.arrays import Array, ceil_div
 
 _BLOCKS = (1536, 768, 384, 192, 96, 48, 24)
+_FLOAT32_BYTES = 4
 
 
 def block_size(features: Sequence[tuple[int, int]], budget: int) -> int:
-    """The widest diagonal blocks that fit in `budget` bytes, for layers of these groups and features in a group."""
-    fits = (block for block in _BLOCKS if 4 * sum(groups * n * min(n, block) for groups, n in features) <= budget)
-    return next(fits, _BLOCKS[-1])
+    """The widest diagonal block with which the covariances of all layers fit in `budget` bytes.
+
+    `features` has a pair for each layer: its number of groups, and the number of features in a group.
+    """
+    for block in _BLOCKS:
+        entries = sum(groups * size * min(size, block) for groups, size in features)
+        if _FLOAT32_BYTES * entries <= budget:
+            return block
+    return _BLOCKS[-1]
 
 
 @dataclass
@@ -21,48 +28,71 @@ class Moments:
     """The running mean and block-diagonal covariance of the rows that a layer multiplies."""
 
     groups: int
+    """Those of a grouped convolution. Each has a covariance of its own."""
     block: int
-    """The covariance is kept in diagonal blocks at most this wide. With 0, only the mean is."""
+    """The covariance is kept in diagonal blocks at most this wide. With 0, only the mean is kept."""
     count: int = 0
     mean: Array = field(default_factory=lambda: np.zeros(()))
     """[groups, features of a group]"""
     scatters: list[Array] = field(default_factory=list)
-    """For each span: [groups, width, width], the summed products of deviations from the mean."""
+    """The scatter matrix of each span, [groups, width, width]: the summed products of deviations from the mean."""
     waiting: list[Array] = field(default_factory=list)
-    """Rows that `flush` has yet to take in."""
+    """Arrays of [rows, features] that `flush` has yet to take in."""
 
     @property
     def spans(self) -> list[slice]:
+        """The features of each diagonal block. The blocks are about equally wide."""
         size = self.mean.shape[1]
-        width = -(-size // -(-size // self.block)) if self.block else 0
-        return [slice(start, start + width) for start in range(0, size, width)] if width else []
+        if not self.block:
+            return []
+        blocks = ceil_div(size, self.block)
+        width = ceil_div(size, blocks)
+        return [slice(start, start + width) for start in range(0, size, width)]
 
     def flush(self) -> None:
-        if any(map(len, self.waiting)):
+        """Take the waiting rows into the mean and the scatter matrices."""
+        if any(len(rows) for rows in self.waiting):
             rows = np.concatenate(self.waiting)
-            rows = rows.reshape(len(rows), self.groups, -1).swapaxes(0, 1)
+            count = len(rows)
+            rows = rows.reshape(count, self.groups, -1).swapaxes(0, 1)
             mean = rows.mean(1, np.float64)
             rows -= mean[:, None].astype(np.float32)
-            self._absorb(rows.shape[1], mean, rows)
+            self._absorb(count, mean, deviations=rows)
         self.waiting = []
 
     def merge(self, other: "Moments") -> None:
-        self.waiting += filter(len, other.waiting)
-        if other.count:
-            self._absorb(other.count, other.mean, np.zeros((self.groups, 0, other.mean.shape[1]), np.float32))
-            for scatter, more in zip(self.scatters, other.scatters, strict=True):
-                scatter += more
+        self.waiting += [rows for rows in other.waiting if len(rows)]
+        if not other.count:
+            return
+        no_rows = np.zeros((self.groups, 0, other.mean.shape[1]), np.float32)
+        self._absorb(other.count, other.mean, deviations=no_rows)
+        for scatter, other_scatter in zip(self.scatters, other.scatters, strict=True):
+            scatter += other_scatter
 
     def _absorb(self, count: int, mean: Array, deviations: Array) -> None:
-        """Chan's update: the gap between two means counts as one more row. Raw sums would lose float32's digits."""
-        gap, total = mean - self.mean, self.count + count
-        extra = (gap * np.sqrt(self.count * count / total)).astype(np.float32)
-        self.mean, self.count = self.mean + gap * count / total, total
-        rows = np.concatenate([deviations, extra[:, None]], 1) if self.block else deviations
+        """Chan's parallel update, for `count` more rows. Raw sums of products would lose float32's digits.
+
+        `mean` is theirs, [groups, features], and `deviations` from it are [groups, rows, features].
+        """
+        gap = mean - self.mean
+        total = self.count + count
+        # The gap between the two means adds to the scatter as one more row would.
+        gap_row = (gap * np.sqrt(self.count * count / total)).astype(np.float32)
+        self.mean = self.mean + gap * count / total
+        self.count = total
+        if not self.block:
+            return
+        rows = np.concatenate([deviations, gap_row[:, None]], 1)
         for index, span in enumerate(self.spans):
-            part = rows[:, :, span]
-            scatter = (part[0].T @ part[0])[None] if self.groups == 1 else part.swapaxes(1, 2) @ part
+            scatter = _scatter_of(rows[:, :, span])
             if index < len(self.scatters):
                 self.scatters[index] += scatter
             else:
                 self.scatters.append(scatter)
+
+
+def _scatter_of(rows: Array) -> Array:
+    """From [groups, rows, width] to [groups, width, width]."""
+    if len(rows) == 1:  # numpy has a faster product for a single matrix and its own transpose
+        return (rows[0].T @ rows[0])[None]
+    return rows.swapaxes(1, 2) @ rows

@@ -19,11 +19,11 @@ class NumberFormat(ABC):
     high: int
     bits: int = 8
     asymmetric: bool = False
-    """Whether a range may have any two ends. Otherwise it is centred on zero, or starts there if unsigned."""
+    """Whether the zero point is free. Otherwise a range is centred on zero, or may start there if unsigned."""
     finest_step: ClassVar[float] = 1.0
     """The distance between the two levels next to zero."""
     relative_noise: ClassVar[float] = 0.0
-    """The variance that rounding adds to a value, over its square. Only floating-point formats have any."""
+    """The variance that rounding adds to a value, divided by the value's square. It is 0 for integers."""
 
     @property
     @abstractmethod
@@ -39,13 +39,18 @@ class NumberFormat(ABC):
         """Rounded levels, saturated and in the numpy type that holds them in memory."""
 
     def noise(self, step: Array) -> Array:
-        """The variance that rounding adds to a value at this scale, beside `relative_noise`."""
+        """The variance that rounding adds to a value at this scale, in addition to `relative_noise`."""
         return (step * self.finest_step) ** 2 / 12
 
     def steps(self, low: Array | float, high: Array | float) -> Array:
-        """The scale that covers each range."""
-        low, high = np.minimum(low, 0), np.maximum(high, 0)
+        """The scale that covers each range from `low` to `high`, and zero. It has their shape."""
+        low = np.minimum(low, 0)
+        high = np.maximum(high, 0)
         if self.asymmetric:
             return np.asarray((high - low) / (self.high - self.low))
-        levels = self.high if self.low < 0 else np.where(low < 0, self.high // 2, self.high)
-        return np.asarray(np.maximum(-low, high) / levels)
+        amax = np.maximum(-low, high)
+        if self.low < 0:
+            return np.asarray(amax / self.high)
+        # An unsigned format gives half of its levels to negative values, where there are any.
+        positive_levels = np.where(low < 0, self.high // 2, self.high)
+        return np.asarray(amax / positive_levels)

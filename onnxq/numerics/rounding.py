@@ -5,53 +5,79 @@ import numpy as np
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.number_format import NumberFormat
 
-_DAMPING = 0.01
-_LEAF = 16
+_DAMPING = 0.01  # the share of each variance, and of their median, that is added to the Hessian's diagonal
+_NARROW_SPAN = 16  # so many inputs, or fewer, are rounded one by one
 
 
 def error_feedback(covariance: Array, noise: float, shrinkage: float, mean: Array | None = None) -> tuple[Array, Array]:
-    """For covariances [groups, K, K]: the order to round in, and how much of each error goes to each later input.
+    """The order to round in, and how much of each input's rounding error each of the later ones takes over.
 
-    `noise` is the variance that quantizing adds to every input, and `shrinkage` inflates each input's own.
-    With the inputs' `mean`, the error that it causes counts too.
+    `covariance` is that of the layer's K inputs, [groups, K, K]. `noise` is the variance that quantizing adds to every
+    input, and `shrinkage` inflates each input's own variance by that share. With the inputs' `mean`, [groups, K], the
+    error that it causes counts too.
+
+    The order is [K], and rounding goes from its end to its start. The feedback is [groups, K, K], in that order: the L
+    of the damped Hessian's LDL factorization. This form of GPTQ, known as LDLQ, needs no inverse.
     """
-    size = covariance.shape[-1]
-    variances = np.einsum("gii->gi", covariance)
-    # Rounded from the last index to the first, so the inputs that vary most come first.
-    order = np.argsort(variances.sum(0), kind="stable")
-    damped = covariance[:, order][:, :, order]
+    variances = _diagonals(covariance)
+    order = np.argsort(variances.sum(0), kind="stable")  # GPTQ's act-order: the input that varies most is rounded first
+    hessian = covariance[:, order][:, :, order]
+
+    diagonal = np.arange(covariance.shape[-1])
     floor = _DAMPING * np.median(variances, axis=1, keepdims=True) + noise + 1e-30
-    damped[:, np.arange(size), np.arange(size)] += (_DAMPING + shrinkage) * variances[:, order] + floor
+    hessian[:, diagonal, diagonal] += (_DAMPING + shrinkage) * variances[:, order] + floor
     if mean is not None:
-        mean = mean[:, order].astype(damped.dtype)
-        damped += mean[:, :, None] * mean[:, None, :]
-    lower = np.linalg.cholesky(damped)
-    lower /= np.einsum("gii->gi", lower)[:, None, :].copy()
-    return order, lower
+        mean = mean[:, order].astype(hessian.dtype)
+        hessian += mean[:, :, None] * mean[:, None, :]
+
+    feedback = np.linalg.cholesky(hessian)
+    feedback /= _diagonals(feedback)[:, None, :].copy()
+    return order, feedback
 
 
 def compensated_levels(
     exact: Array, order: Array, feedback: Array, number_format: NumberFormat, steps: Array | None = None
 ) -> Array:
-    """Round `exact`, which is [groups, outputs, K] in levels. `steps` has the same shape, if they vary along K."""
-    wanted = np.ascontiguousarray(exact.transpose(0, 2, 1)[:, order], np.float32)
-    units = np.ones((1, len(order), 1), np.float32) if steps is None else steps.transpose(0, 2, 1)[:, order]
-    owed, errors = np.zeros_like(wanted), np.empty_like(wanted)
+    """Round weights to levels, with the `order` and `feedback` from `error_feedback`.
+
+    `exact` is the weights divided by their scales, [groups, outputs, K], and the result has that shape. If the scales
+    vary along K, `steps` has them, in that shape too.
+    """
+    # From here on, arrays are [groups, K, outputs], with K in `order`. Rounded levels replace exact ones in place.
+    levels = np.ascontiguousarray(exact.transpose(0, 2, 1)[:, order], np.float32)
+    ordered_steps = np.ones((1, len(order), 1), np.float32)
+    if steps is not None:
+        ordered_steps = steps.transpose(0, 2, 1)[:, order]
+    errors = np.empty_like(levels)  # of the inputs that are rounded, times their steps
+    carried = np.zeros_like(levels)  # what each input takes over from spans that are finished
 
     def round_span(start: int, end: int) -> None:
-        """Halving the span puts nearly all the work into a few large matrix products."""
-        if end - start > _LEAF:
-            middle = (start + end) // 2
-            round_span(middle, end)
-            owed[:, start:middle] += feedback[:, middle:end, start:middle].swapaxes(1, 2) @ errors[:, middle:end]
-            round_span(start, middle)
+        """Round from `end` down to `start`. Halving the span puts nearly all the work into large matrix products."""
+        if end - start <= _NARROW_SPAN:
+            round_one_by_one(start, end)
             return
+        middle = (start + end) // 2
+        round_span(middle, end)
+        shares = feedback[:, middle:end, start:middle].swapaxes(1, 2)
+        carried[:, start:middle] += shares @ errors[:, middle:end]
+        round_span(start, middle)
+
+    def round_one_by_one(start: int, end: int) -> None:
         for index in reversed(range(start, end)):
-            nearby = (feedback[:, None, index + 1 : end, index] @ errors[:, index + 1 : end])[:, 0]
-            target = wanted[:, index] + (owed[:, index] + nearby) / units[:, index]
-            rounded = number_format.round(target).clip(number_format.low, number_format.high, out=target)
-            errors[:, index] = (wanted[:, index] - rounded) * units[:, index]
-            wanted[:, index] = rounded
+            done = slice(index + 1, end)
+            step = ordered_steps[:, index]
+            from_this_span = (feedback[:, None, done, index] @ errors[:, done])[:, 0]
+            compensated = levels[:, index] + (carried[:, index] + from_this_span) / step
+            rounded = number_format.round(compensated)
+            rounded.clip(number_format.low, number_format.high, out=rounded)
+            errors[:, index] = (levels[:, index] - rounded) * step
+            levels[:, index] = rounded
 
     round_span(0, len(order))
-    return number_format.cast(wanted)[:, np.argsort(order)].transpose(0, 2, 1)
+    original_order = np.argsort(order)
+    return number_format.cast(levels)[:, original_order].transpose(0, 2, 1)
+
+
+def _diagonals(matrices: Array) -> Array:
+    """A view, [groups, K], of [groups, K, K]."""
+    return np.einsum("gii->gi", matrices)

@@ -6,44 +6,60 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.numerics.arrays import Array, along
+from onnxq.numerics.arrays import Array, along, ceil_div
 from onnxq.numerics.number_format import NumberFormat
 
 # Far enough above float32's smallest normal number that a product of two scales is still normal.
 SMALLEST_SCALE = 1e-18
-_SPARE_LEVEL = 0.25  # well under half a level, as a value may still be rounded to FP16
+# How far past the last level a value still counts as covered. Well under a half, as FP16 may yet round the value.
+_SPARE_LEVEL = 0.25
 
 
 @dataclass(frozen=True)
 class Granularity:
-    """Which values of a tensor share a scale: all of them, or those at one index of `axis`.
+    """Which values of a tensor share a scale.
 
-    With a `block`, it is that many neighbours along `axis` instead, and the scales have the tensor's rank.
+    - Per tensor, with no `axis`: all values. The scale has the shape [].
+    - Per channel, with an `axis`: those at one index of it. The scales are [length of the axis].
+    - Per block, with a `block` too: that many neighbours along `axis`. The scales have the tensor's shape, but for
+      one entry for each block along `axis`.
     """
 
     axis: int | None = None
     block: int | None = None
 
     def reduce(self, function: np.ufunc, values: Array, **options: Any) -> Array:
-        """One number for each scale. The last block is filled up with zeros."""
+        """Reduce the values that share each scale to one number. A last block that is short is padded with zeros."""
         if self.axis is None or self.block is None:
-            return np.asarray(function.reduce(values, tuple({*range(values.ndim)} - {self.axis}), **options))
-        if spare := -values.shape[self.axis] % self.block:
-            values = np.pad(values, [(0, spare * (axis == self.axis)) for axis in range(values.ndim)])
-        blocks = values.reshape(*values.shape[: self.axis], -1, self.block, *values.shape[self.axis + 1 :])
+            other_axes = tuple(axis for axis in range(values.ndim) if axis != self.axis)
+            return np.asarray(function.reduce(values, other_axes, **options))
+        missing = -values.shape[self.axis] % self.block
+        if missing:
+            padding = [(0, missing if axis == self.axis else 0) for axis in range(values.ndim)]
+            values = np.pad(values, padding)
+        before = values.shape[: self.axis]
+        after = values.shape[self.axis + 1 :]
+        blocks = values.reshape(*before, -1, self.block, *after)
         return function.reduce(blocks, self.axis + 1, **options)
 
     def broadcast(self, numbers: Array, shape: Sequence[int]) -> Array:
-        """One number for each scale, or one in all, lined up with a tensor of this shape."""
-        if self.axis is None or self.block is None or not numbers.ndim:
-            return along(numbers.astype(np.float32), self.axis if numbers.ndim else None, len(shape))
-        return numbers.astype(np.float32).take(np.arange(shape[self.axis]) // self.block, self.axis)
+        """A scalar, or a number for each scale, as float32 that broadcasts against a tensor of this shape."""
+        numbers = numbers.astype(np.float32)
+        if self.axis is None or numbers.ndim == 0:
+            return numbers
+        if self.block is None:
+            return along(numbers, self.axis, len(shape))
+        block_of_index = np.arange(shape[self.axis]) // self.block
+        return numbers.take(block_of_index, self.axis)
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the scales of a tensor of this shape."""
-        if self.axis is None or self.block is None:
-            return tuple(shape[self.axis :][:1]) if self.axis is not None else ()
-        return tuple(-(-length // self.block) if axis == self.axis else length for axis, length in enumerate(shape))
+        if self.axis is None:
+            return ()
+        if self.block is None:
+            from_axis_on = tuple(shape[self.axis :])
+            return from_axis_on[:1]  # empty if the tensor has no such axis
+        return tuple(ceil_div(length, self.block) if axis == self.axis else length for axis, length in enumerate(shape))
 
 
 @dataclass(frozen=True)
@@ -64,7 +80,7 @@ class Scale:
     """Where the range came from, for the scale table."""
     granularity: Granularity = field(default_factory=Granularity)
     zero_point: Array = field(default_factory=lambda: np.zeros((), np.int32))
-    """One in all, or one for each step."""
+    """A scalar, or one for each step."""
 
     @property
     def axis(self) -> int | None:
@@ -73,7 +89,9 @@ class Scale:
     @property
     def ends(self) -> tuple[Array, Array]:
         """The least and the greatest real value that it can represent."""
-        return (self.format.low - self.zero_point) * self.step, (self.format.high - self.zero_point) * self.step
+        least = (self.format.low - self.zero_point) * self.step
+        greatest = (self.format.high - self.zero_point) * self.step
+        return least, greatest
 
     def in_levels(self, values: Array) -> Array:
         """The values as levels, before rounding."""
@@ -81,19 +99,23 @@ class Scale:
         return values / broadcast(self.step, values.shape) + broadcast(self.zero_point, values.shape)
 
     def covers(self, values: Array) -> bool:
-        """Whether no value comes near to rounding past the format's first or last level."""
-        ends = (self.granularity.reduce(end, values) for end in (np.minimum, np.maximum))
-        low, high = (end / self.step + self.zero_point for end in ends)
-        return bool(low.min() >= self.format.low - _SPARE_LEVEL and high.max() <= self.format.high + _SPARE_LEVEL)
+        """Whether none of the values would be clipped."""
+        low_levels = self.granularity.reduce(np.minimum, values) / self.step + self.zero_point
+        high_levels = self.granularity.reduce(np.maximum, values) / self.step + self.zero_point
+        covers_low = low_levels.min() >= self.format.low - _SPARE_LEVEL
+        covers_high = high_levels.max() <= self.format.high + _SPARE_LEVEL
+        return bool(covers_low and covers_high)
 
     def quantize(self, values: Array) -> Array:
         """QuantizeLinear's arithmetic: halves round to even, and what lies outside the range saturates."""
-        levels = self.format.round(np.asarray(values / self.granularity.broadcast(self.step, values.shape)))
+        levels = np.asarray(values / self.granularity.broadcast(self.step, values.shape))
+        levels = self.format.round(levels)
         if self.zero_point.any():
             levels += self.granularity.broadcast(self.zero_point, values.shape)
         return self.format.cast(levels)
 
     def dequantize(self, levels: Array) -> Array:
+        """DequantizeLinear's arithmetic, in float32."""
         values = levels.astype(np.float32)
         if self.zero_point.any():
             values -= self.granularity.broadcast(self.zero_point, levels.shape)
@@ -101,15 +123,23 @@ class Scale:
         return values
 
     def round_trip(self, values: Array) -> Array:
+        """Fake quantization: the values as they are after Q and DQ."""
         return self.dequantize(self.quantize(values))
 
 
 def covering_scale(low: Array | float, high: Array | float, spec: OperandSpec, method: str) -> Scale:
-    """The scale for the range from `low` to `high`, with zero exactly on a level."""
-    levels = spec.format
-    step = np.asarray(np.maximum(levels.steps(low, high), SMALLEST_SCALE), np.float32)
-    if levels.asymmetric:
-        zero_point = np.minimum(levels.low + np.rint(-np.minimum(low, 0) / step), levels.high)
-    else:
-        zero_point = np.asarray(0 if levels.low < 0 or np.min(low) >= 0 else (levels.high + 1) // 2)
-    return Scale(step, spec.format, method, spec.granularity, np.asarray(zero_point, np.int32))
+    """The scale for the range from `low` to `high`, with zero exactly on a level. Both have the scales' shape."""
+    step = np.asarray(np.maximum(spec.format.steps(low, high), SMALLEST_SCALE), np.float32)
+    zero_point = np.asarray(_zero_point(low, step, spec.format), np.int32)
+    return Scale(step, spec.format, method, spec.granularity, zero_point)
+
+
+def _zero_point(low: Array | float, step: Array, number_format: NumberFormat) -> Array | int:
+    """The level of zero, in ranges that start at `low`."""
+    if number_format.asymmetric:
+        negative_levels = np.rint(-np.minimum(low, 0) / step)
+        return np.minimum(number_format.low + negative_levels, number_format.high)
+    is_signed = number_format.low < 0
+    if is_signed or np.min(low) >= 0:
+        return 0
+    return (number_format.high + 1) // 2  # negative values in an unsigned format: zero is in the middle

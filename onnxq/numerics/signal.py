@@ -1,187 +1,170 @@
-"""What an output's error is measured against: the part of the output that varies from sample to sample.
+"""The signal of an output's SQNR: the part of the output that varies from sample to sample.
 
 An offset, a grid of anchors or a class's bias is the same for every input, so it is no signal. Nor is a mask's large
-negative value, wherever the input puts it.
+negative value, wherever the input puts it. The values that are finite and not masked are called *real*.
 """
 
 import math
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxq.numerics.arrays import Array, largest_magnitude
 from onnxq.numerics.metrics import ErrorSums
+from onnxq.numerics.variation import Variation
 
 _SURELY_MASKED = -8000.0
 """Below this, all masked values mean the same, so they cannot be in error."""
-_MASK_FLOORS = (-80.0, _SURELY_MASKED)
+_MASK_FLOORS = (-80.0, _SURELY_MASKED)  # values at or under one of these may be a mask
 _MASK_GAP = 4  # a mask is at least this many times as large as any real value
-_FLOAT32_RESOLUTION = 1e-11  # of an output's energy. What varies by less is float32's own rounding
+_FLOAT32_RESOLUTION = 1e-11  # of an output's mean square. What varies by less is float32's own rounding
 
 
-class Variation:
-    """The squared distances of samples from their mean, which each position has for itself.
+class _PerSample(NamedTuple):
+    """Each field is [samples]."""
 
-    Along an axis whose length differs between samples, such as that of tokens, the positions share one mean.
-    """
-
-    def __init__(self) -> None:
-        self._mean: Array | None = None
-        self._counts: Array = np.zeros(())
-
-    def add(self, values: Array, is_real: Array | None = None) -> tuple[float, float]:
-        """Take in one sample, by Chan's update. Returns the squares and the degrees of freedom that it adds."""
-        if not values.size:
-            return 0.0, 0.0
-        if self._mean is None:
-            self._mean = np.zeros(values.shape)
-        elif values.ndim != self._mean.ndim:
-            flat = (-1, *[1] * (max(self._mean.ndim, 1) - 1))
-            self._counts = np.broadcast_to(self._counts, self._mean.shape).reshape(flat)
-            self._mean = self._mean.reshape(flat)
-            values = values.reshape(flat)
-            is_real = None if is_real is None else is_real.reshape(flat)
-        axes = tuple(axis for axis, length in enumerate(values.shape) if length != self._mean.shape[axis])
-        weights = np.ones(()) if is_real is None else is_real
-        self._mean, self._counts, old_squares, old_freedom = _pooled(self._mean, self._counts, axes)
-        mean, counts, squares, freedom = _pooled(values, weights, axes)
-        total = self._counts + counts
-        share = counts / np.maximum(total, 1)
-        distance = mean - self._mean
-        step = distance * share
-        squares += _dot(distance, step * self._counts)
-        freedom += float(np.mean((self._counts > 0) & (counts > 0))) * distance.size
-        self._mean = self._mean + step
-        self._counts = total
-        return old_squares + squares, old_freedom + freedom
-
-    def between_positions(self) -> float:
-        """The mean square by which the positions' means differ from one another."""
-        if self._mean is None:
-            return 0.0
-        _, _, squares, freedom = _pooled(self._mean, self._counts, tuple(range(self._mean.ndim)))
-        return squares / freedom if freedom else 0.0
-
-
-def _pooled(means: Array, counts: Array, axes: tuple[int, ...]) -> tuple[Array, Array, float, float]:
-    """Groups joined along some axes: their means and counts, and the squares and degrees of freedom between them."""
-    if all(means.shape[axis] == 1 for axis in axes):
-        return means, counts, 0.0, 0.0
-    counts = np.broadcast_to(counts, means.shape).astype(np.float64)
-    total = counts.sum(axes, keepdims=True)
-    mean = (means * counts).sum(axes, keepdims=True) / np.maximum(total, 1)
-    distance = means - mean
-    return mean, total, _dot(distance, distance * counts), float(np.count_nonzero(counts) - np.count_nonzero(total))
-
-
-def _dot(first: Array, second: Array) -> float:
-    # einsum stays on one thread, where BLAS would leave its own spinning beside onnxruntime's.
-    return float(np.einsum("i,i", np.reshape(first, -1), np.reshape(second, -1)))
+    noises: Array
+    squares: Array
+    """The squared deviations from the mean of the samples before."""
+    freedom: Array
+    """The degrees of freedom of `squares`."""
+    real_values: Array
+    """How many there are."""
 
 
 @dataclass
-class _Reading:
-    """An output's sums, if the values down from `floor` are taken for a mask."""
+class _MaskHypothesis:
+    """An output's sums, supposing that its values at or under `floor` are a mask."""
 
     floor: float = -math.inf
     sums: ErrorSums = field(default_factory=ErrorSums)
     variation: Variation = field(default_factory=Variation)
     rows: list[Array] = field(default_factory=list)
-    """For each sample: its noise, its squares, their degrees of freedom, and its count of real values."""
+    """For each sample, [4]: the fields of `_PerSample`."""
     largest_real: float = 0.0
     highest_masked: float = -math.inf
 
     @property
-    def has_gap(self) -> bool:
+    def holds(self) -> bool:
+        """Whether the masked values lie far enough below the real ones to be a mask."""
         return self.highest_masked <= -_MASK_GAP * self.largest_real
+
+    def per_sample(self) -> _PerSample:
+        noises, squares, freedom, real_values = np.reshape(self.rows, (-1, 4)).T
+        return _PerSample(noises, squares, freedom, real_values)
 
     def add(self, want: Array, got: Array, continues: bool) -> None:
         is_real = np.isfinite(want)
         if math.isfinite(self.floor):
             is_masked = want <= self.floor
             is_real &= ~is_masked
-            self.highest_masked = max(self.highest_masked, float(want.max(initial=-math.inf, where=is_masked)))
+            highest_masked = float(want.max(initial=-math.inf, where=is_masked))
+            self.highest_masked = max(self.highest_masked, highest_masked)
+            # A masked value is moved to zero, where it adds no signal. It keeps any error above `_SURELY_MASKED`.
             with np.errstate(invalid="ignore"):
                 got = np.where(is_masked, np.maximum(got, _SURELY_MASKED) - np.maximum(want, _SURELY_MASKED), got)
             want = np.where(is_masked, 0, want)
         sample = ErrorSums()
         sample.add(want, got)
         self.sums.merge(sample)
-        count = np.count_nonzero(is_real)
-        is_whole = count == want.size
-        real = want if is_whole else np.where(is_real, want, 0)
-        self.largest_real = max(self.largest_real, float(largest_magnitude(real)))
-        squares, freedom = self.variation.add(real, None if is_whole else is_real)
-        row = np.array([sample.noise, squares, freedom, count])
-        self.rows.append(row + self.rows.pop() if continues and self.rows else row)
+
+        real_values = np.count_nonzero(is_real)
+        if real_values == want.size:
+            added = self.variation.add(want)
+        else:
+            want = np.where(is_real, want, 0)
+            added = self.variation.add(want, is_real)
+        self.largest_real = max(self.largest_real, float(largest_magnitude(want)))
+
+        row = np.array([sample.noise, added.squares, added.freedom, real_values])
+        if continues and self.rows:
+            self.rows[-1] = self.rows[-1] + row
+        else:
+            self.rows.append(row)
 
 
 class SignalAndNoise:
     """One tensor's signal and noise, sample by sample.
 
-    Whether low values are a mask is known only after the last sample, so each possibility has sums of its own.
+    Whether low values are a mask is known only after the last sample, so each hypothesis has sums of its own.
     """
 
     def __init__(self) -> None:
-        self._whole = _Reading()
-        self._masked: dict[float, _Reading] = {}
+        self._unmasked = _MaskHypothesis()
+        self._masked: dict[float, _MaskHypothesis] = {}
 
     def add(self, want: Array, got: Array, continues: bool = False) -> None:
-        """Take in one sample, or with `continues` a further step of the last one."""
-        want, got = np.asarray(want), np.asarray(got)
+        """Take in one sample, or with `continues` a further step of the last one.
+
+        `want` is FP32's values and `got` the other model's. They have the same shape, which may vary between samples.
+        """
+        want = np.asarray(want)
+        got = np.asarray(got)
         if want.dtype.kind != "f":
             want = want.astype(np.float64)
         lowest = want.min(initial=0)
         for floor in _MASK_FLOORS:
             if lowest <= floor and floor not in self._masked:
-                self._masked[floor] = replace(deepcopy(self._whole), floor=floor)
-        for reading in (self._whole, *self._masked.values()):
-            if reading.has_gap:
-                reading.add(want, got, continues)
+                # No earlier sample reached this floor, so its sums so far are the unmasked ones.
+                self._masked[floor] = replace(deepcopy(self._unmasked), floor=floor)
+        for hypothesis in (self._unmasked, *self._masked.values()):
+            if hypothesis.holds:
+                hypothesis.add(want, got, continues)
 
     @property
     def sums(self) -> ErrorSums:
-        return self._reading().sums
+        return self._accepted().sums
 
     @property
     def floor(self) -> float:
-        """Values down from this are a mask."""
-        return self._reading().floor
+        """Values at or under this are a mask."""
+        return self._accepted().floor
 
     @property
     def noises(self) -> Array:
-        return self._columns()[0]
+        """[samples]: the summed squared error of each."""
+        return self._accepted().per_sample().noises
 
     @property
     def signals(self) -> Array:
-        """Each sample's signal. Where the samples do not differ, as when there is one, the positions stand in."""
-        _, squares, freedom, counts = self._columns()
-        reading = self._reading()
-        energy = reading.sums.signal / max(counts.sum(), 1)
-        if not squares.sum() > _FLOAT32_RESOLUTION * energy * freedom.sum():
-            spread = reading.variation.between_positions()
-            is_resolved = spread > _FLOAT32_RESOLUTION * energy
-            return counts * (spread if is_resolved else energy)
-        # The first value at a position only sets its mean, and is given the others' average.
+        """[samples]: the summed squared deviation of each from the mean of all.
+
+        Where the samples do not differ, as when there is only one, the variance between positions stands in. Where the
+        positions do not differ either, the mean square does.
+        """
+        hypothesis = self._accepted()
+        _, squares, freedom, real_values = hypothesis.per_sample()
+        mean_square = hypothesis.sums.signal / max(real_values.sum(), 1)
+        least_variance = _FLOAT32_RESOLUTION * mean_square
+        samples_differ = squares.sum() > least_variance * freedom.sum()
+        if not samples_differ:
+            between_positions = hypothesis.variation.between_positions()
+            if between_positions > least_variance:
+                return real_values * between_positions
+            return real_values * mean_square
+
         variance = squares.sum() / freedom.sum()
-        signals = np.maximum(squares + (counts - freedom) * variance, 0)
-        return signals * (counts.sum() * variance / signals.sum())
+        # The first value at a position only sets its mean, so it is credited with the average variance.
+        first_values = real_values - freedom
+        signals = np.maximum(squares + first_values * variance, 0)
+        total = real_values.sum() * variance
+        return signals * (total / signals.sum())
 
     @property
     def signal_per_value(self) -> float:
-        return float(self.signals.sum() / max(self._columns()[3].sum(), 1))
+        real_values = self._accepted().per_sample().real_values
+        return float(self.signals.sum() / max(real_values.sum(), 1))
 
     @property
     def sqnr_db(self) -> float:
         return ErrorSums(signal=float(self.signals.sum()), noise=self.sums.noise).sqnr_db
 
-    def _columns(self) -> Array:
-        return np.reshape(self._reading().rows, (-1, 4)).T
-
-    def _reading(self) -> _Reading:
+    def _accepted(self) -> _MaskHypothesis:
+        """The hypothesis with the highest floor that holds and leaves some real values, or else that of no mask."""
         for floor in _MASK_FLOORS:
-            reading = self._masked.get(floor)
-            if reading is not None and reading.has_gap and reading.largest_real:
-                return reading
-        return self._whole
+            hypothesis = self._masked.get(floor)
+            if hypothesis is not None and hypothesis.holds and hypothesis.largest_real:
+                return hypothesis
+        return self._unmasked

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.numerics.intervals import sqnr_lower_bound, tail_exponent
+from onnxq.numerics.sqnr_bound import sqnr_lower_bound, tail_exponent
 
 
 @given(st.integers(0, 999))
