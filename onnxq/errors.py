@@ -5,12 +5,13 @@ import errno
 import re
 from collections.abc import Iterable
 
-# How C++, onnxruntime's arenas, CUDA, protobuf, the loader and the start of a thread each say it.
+# How a lack of memory is worded by C++, onnxruntime's arenas, CUDA, protobuf, the dynamic loader and threads.
 _NO_MEMORY = re.compile(
     r"bad.alloc|failed to allocate|cannot allocate memory|out of memory|ALLOC_FAILED|arena alloc failed"
     r"|is smaller than requested bytes|failed to map segment|can't start new thread|pthread_create failed",
     re.IGNORECASE,
 )
+_LONGEST_QUOTE = 500
 
 
 class Error(Exception):
@@ -31,20 +32,27 @@ def says_no_memory(text: str) -> bool:
 
 
 def memory_failure(failure: BaseException | None) -> str | None:
-    """What this exception, or one that led to it, says of a lack of memory."""
+    """The message of a lack of memory, if this exception or one that led to it is about that."""
     while failure is not None:
         if isinstance(failure, MemoryError) or getattr(failure, "errno", None) == errno.ENOMEM:
             return one_line(failure)
-        if not isinstance(failure, Error) and (found := _NO_MEMORY.search(str(failure))):
-            return one_line(found.string[found.start() :])  # onnxruntime starts with a long place in its source
+        if not isinstance(failure, Error):
+            message = str(failure)
+            found = _NO_MEMORY.search(message)
+            if found:
+                return one_line(message[found.start() :])  # onnxruntime puts a long source path before the cause
         failure = failure.__cause__ or failure.__context__
     return None
 
 
 def raise_if_out_of_memory(cause: BaseException) -> None:
-    """Keep a lack of memory from becoming an `Error`, which blames the input, and which some callers pass over."""
-    if found := memory_failure(cause):
-        raise MemoryError(found) from cause
+    """Raise `MemoryError` if `cause` is a lack of memory.
+
+    Call it before turning a library's exception into an `Error`, which blames the input and which some callers catch.
+    """
+    message = memory_failure(cause)
+    if message:
+        raise MemoryError(message) from cause
 
 
 def nearest(name: str, known: Iterable[str], most: int = 3) -> str:
@@ -55,20 +63,32 @@ def nearest(name: str, known: Iterable[str], most: int = 3) -> str:
 def quoted(names: Iterable[object], most: int = 8) -> str:
     """The first few names, quoted and joined, for an error message."""
     listed = [repr(name) for name in names]
-    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return (", ".join(listed[:most]) + rest) or "none"
+    text = ", ".join(listed[:most])
+    if len(listed) > most:
+        text += f" and {len(listed) - most} more"
+    return text or "none"
 
 
 def one_line(cause: BaseException | str) -> str:
-    """Another library's message, fit to stand inside one of ours."""
-    return " ".join(str(cause).split())[:500] or type(cause).__name__
+    """Another library's message, on one line and cut short, to quote inside one of ours."""
+    line = " ".join(str(cause).split())
+    return line[:_LONGEST_QUOTE] or type(cause).__name__
 
 
 def printable(value: object) -> str:
     """Text with control characters spelled out, so that a name from a model cannot steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
+    return "".join(char if char.isprintable() else _escaped(char) for char in str(value))
+
+
+def _escaped(char: str) -> str:
+    return repr(char).strip("'")
 
 
 def shortened(name: str, most: int = 48) -> str:
     """A long name without its middle, as names from one model differ at their ends."""
-    return name if len(name) <= most else f"{name[: most // 2 - 2]}...{name[-(most // 2 - 1) :]}"
+    if len(name) <= most:
+        return name
+    half = most // 2
+    start = name[: half - 2]
+    end = name[-(half - 1) :]
+    return f"{start}...{end}"

@@ -19,28 +19,29 @@ _LONGEST_NAME = 255  # bytes, on every common file system
 
 
 def beside(model: Path, ending: str) -> Path:
-    """A model's path with `.onnx` replaced."""
-    return model.parent / ((model.stem if model.suffix.lower() == ".onnx" else model.name) + ending)
+    """The path of a file beside a model: its name without `.onnx`, and then `ending`."""
+    stem = model.stem if model.suffix.lower() == ".onnx" else model.name
+    return model.parent / (stem + ending)
 
 
 def file_path(path: PathLike, default_name: str | None = None) -> Path:
-    """The file that an output's path names. In a folder, or after a final slash, that is `default_name`."""
-    if not os.fspath(path).endswith(("/", os.sep)) and not os.path.isdir(path):  # noqa: PTH112
+    """The file that an output's path names. If it names a folder or ends in a slash, that is `default_name` in it."""
+    text = os.fspath(path)
+    is_folder = text.endswith(("/", os.sep)) or os.path.isdir(text)  # noqa: PTH112  (Path's raises for a long name)
+    if not is_folder:
         return Path(path)
     if default_name is None:
-        raise Error(f"cannot write {os.fspath(path)}: got a folder, expected a file name")
+        raise Error(f"cannot write {text}: got a folder, expected a file name")
     return Path(path) / default_name
 
 
 def require_writable(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Refuse outputs that would replace an input or each other, or that cannot be files."""
-    inputs, seen = list(inputs), set()
-    for path in map(file_path, outputs):
-        if (longest := max(len(os.fsencode(part)) for part in path.parts)) > _LONGEST_NAME:
-            raise Error(
-                f"cannot write {path}: got a name of {longest} bytes, expected {_LONGEST_NAME} at most. "
-                "Choose a shorter output name"
-            )
+    inputs = list(inputs)
+    seen = set()
+    for output in outputs:
+        path = file_path(output)
+        _require_short_names(path)
         with _writing(path):
             if path.exists() and not path.is_file():
                 raise Error(f"cannot write {path}: got a device or a pipe, expected a file name")
@@ -48,10 +49,24 @@ def require_writable(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
                 raise Error(f"cannot write {path}: it is an input of this run. Choose another output name")
             if path.resolve() in seen:
                 raise Error(f"cannot write {path}: two outputs have that name. Choose another for one of them")
-            folder = next(parent for parent in path.absolute().parents if parent.exists())
-            if not folder.is_dir() or not os.access(folder, os.W_OK):
-                raise Error(f"cannot write {path}: {folder} is not a writable folder. Choose another output name")
+            _require_writable_folder(path)
             seen.add(path.resolve())
+
+
+def _require_short_names(path: Path) -> None:
+    longest = max(len(os.fsencode(part)) for part in path.parts)
+    if longest > _LONGEST_NAME:
+        raise Error(
+            f"cannot write {path}: got a name of {longest} bytes, expected {_LONGEST_NAME} at most. "
+            "Choose a shorter output name"
+        )
+
+
+def _require_writable_folder(path: Path) -> None:
+    """Check the nearest parent that exists. Any folders below it are made when the file is written."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise Error(f"cannot write {path}: {folder} is not a writable folder. Choose another output name")
 
 
 def is_among(path: Path, others: Iterable[Path]) -> bool:
@@ -71,15 +86,24 @@ def write_together(writers: Mapping[Path, Writer]) -> None:
                     write(file)
         try:
             _rename(drafts)
-        finally:  # an interrupt between two renames would leave a new model beside an old table
+        finally:  # finish after an interrupt between two renames, which would leave a new model beside an old table
             _rename(drafts)
     finally:
-        for remove in (*(x.unlink for x in drafts.values()), *(x.rmdir for x in sorted(new_folders, reverse=True))):
-            with suppress(OSError):  # after a success, the drafts are gone and the folders are not empty
-                remove()
+        _clean_up(drafts.values(), new_folders)
+
+
+def _clean_up(drafts: Iterable[Path], new_folders: Iterable[Path]) -> None:
+    """Remove what a failure left. After a success, the drafts are gone and the folders are not empty."""
+    for draft in drafts:
+        with suppress(OSError):
+            draft.unlink()
+    for folder in sorted(new_folders, reverse=True):  # the deepest first
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def _rename(drafts: Mapping[Path, Path]) -> None:
+    """Give each draft that is still there its final name."""
     for path, draft in drafts.items():
         with _writing(path):
             if draft.exists():
@@ -88,6 +112,7 @@ def _rename(drafts: Mapping[Path, Path]) -> None:
 
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
+    """Turn an `OSError` into an `Error` that names the file and a fix."""
     try:
         yield
     except OSError as cause:
@@ -107,7 +132,12 @@ def text_writer(text: str) -> Writer:
 
 def json_writer(document: Mapping[str, Any]) -> Writer:
     """A writer of this document, as JSON."""
-    return lambda file: file.write(json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")
+
+    def write(file: BinaryIO) -> None:
+        text = json.dumps(document, indent=1, allow_nan=False)
+        file.write(text.encode() + b"\n")
+
+    return write
 
 
 def finite_document(value: Any) -> Any:
@@ -116,11 +146,16 @@ def finite_document(value: Any) -> Any:
         return {key: finite_document(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):
         return [finite_document(entry) for entry in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def read_text(path: Path, expected: str, largest: int) -> str:
-    """The text of a file that people may edit, with any line ending and perhaps a byte order mark."""
+    """The text of a file that people may edit, with any line ending and perhaps a byte order mark.
+
+    `expected` says what the file should be, for error messages. A file of over `largest` bytes is refused.
+    """
     try:
         if path.stat().st_size > largest:
             raise Error(f"{path}: got {path.stat().st_size} bytes, expected {expected} of at most {largest}")

@@ -8,4 +8,5 @@ from tqdm import tqdm
 
 def bar(title: str, unit: str, items: Iterable[Any] | None = None, total: int | None = None) -> "tqdm[Any]":
     """A progress bar over `items`, or one to update. With no title, nothing is shown."""
-    return tqdm(items, desc=title, total=total, unit=f" {unit}", disable=None if title else True, leave=False, delay=1)
+    disable = None if title else True  # with None, tqdm shows a bar only on a terminal
+    return tqdm(items, desc=title, total=total, unit=f" {unit}", disable=disable, leave=False, delay=1)

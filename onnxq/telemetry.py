@@ -7,10 +7,12 @@ _SWITCH = "ORT_DISABLE_TELEMETRY"
 
 
 def turn_off_telemetry() -> None:
-    """Do so for this process and its children, unless the user has set the variable."""
+    """Turn it off for this process and its children, unless the user has set ORT_DISABLE_TELEMETRY."""
     if os.environ.get(_SWITCH):
         return
     os.environ[_SWITCH] = "1"
-    # It reads the variable only as it starts. After that, this stops the events of each session.
-    if stop_events := getattr(sys.modules.get("onnxruntime"), "disable_telemetry_events", None):
+    # onnxruntime reads the variable only when it is imported. If it already was, stop the events of its sessions.
+    onnxruntime = sys.modules.get("onnxruntime")
+    stop_events = getattr(onnxruntime, "disable_telemetry_events", None)
+    if stop_events is not None:
         stop_events()

@@ -11,13 +11,18 @@ _FILES = ("digits.onnx", "calibration.npz", "evaluation.npz", "labels.txt", "CRE
 
 def unpack(folder: Path) -> list[list[str]]:
     """Copy the files into a folder, and return the commands to run on them."""
-    contents = {folder / name: (files(__name__) / name).read_bytes() for name in _FILES}
-    require_writable(contents, [])
+    package = files(__name__)
+    contents = {folder / name: (package / name).read_bytes() for name in _FILES}
+    require_writable(contents, inputs=[])
     for path, content in contents.items():
         if path.exists() and path.read_bytes() != content:
             raise Error(f"{path} is another file than the demo's, and would be lost. Choose another folder with -o")
     write_together({path: bytes_writer(content) for path, content in contents.items()})
-    model, calibration, evaluation, labels = (str(folder / name) for name in _FILES[:4])
+
+    model = str(folder / "digits.onnx")
+    calibration = str(folder / "calibration.npz")
+    evaluation = str(folder / "evaluation.npz")
+    labels = str(folder / "labels.txt")
     quantized = str(folder / "digits.int8.onnx")
     return [
         ["quantize", model, "--data", calibration, "-o", quantized],

@@ -1,6 +1,7 @@
 """How far one model's outputs are from another's."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -20,20 +21,26 @@ class OutputError:
     cosine: float
     max_abs_error: float
     agreement: float | None
-    """In percent."""
+    """The percentage of its top classes, or of its values if they are not floats, that are the same as FP32's."""
     parts: list["OutputError"] = field(default_factory=list)
+    """For an output that joins several tensors, such as boxes and scores: the error in each."""
     is_float: bool = True
     shape_mismatches: int = 0
     """Runs in which the two models gave different shapes."""
     sqnr_low_db: float = -math.inf
-    """What unseen samples exceed 19 times in 20."""
+    """A 95% lower bound on the SQNR of unseen samples."""
     counts: bool = True
-    """Whether gates, searches and the verdict go by it. State does not count, nor what only says what was chosen."""
+    """Whether gates, searches and the verdict go by it. False for state, and for the indices that a choice gives."""
+
+    @property
+    def with_parts(self) -> list["OutputError"]:
+        """The whole output, and then each of its parts."""
+        return [self, *self.parts]
 
 
 @dataclass(frozen=True)
 class ChoiceError:
-    """A discrete choice, such as NMS: how often it is FP32's, and the error in what it chooses by."""
+    """An op that makes a discrete choice, such as NMS: how often it chooses as in FP32, and its inputs' errors."""
 
     name: str
     op: str
@@ -52,6 +59,7 @@ class TaskScore:
     samples: int
     bad_under: float
     good_from: float
+    """With `bad_under`, the task's limits for the verdict."""
     measure: str
     """What the score is, in plain words."""
     remark: str
@@ -59,9 +67,9 @@ class TaskScore:
     figures: dict[str, float]
     """The task's other figures. In JSON they stand beside the score."""
     concern: str = ""
-    """What those figures have against the model, even if the score is good."""
+    """A problem that those figures show, even if the score is good."""
     outputs: list[str] = field(default_factory=list)
-    """Those that it reads. Any other is judged as plain numbers."""
+    """The outputs that the score is made from. Any other is judged by its SQNR."""
     origin: str | None = None
     """Where its samples are from, if they are not the comparison's."""
 
@@ -94,7 +102,7 @@ class Accuracy:
     fp32: float
     quantized: float
     drop_high: float = math.inf
-    """What the drop stays under on unseen samples, 19 times in 20 or more."""
+    """An upper bound on the drop for unseen samples, with at least 95% confidence."""
 
     @property
     def drop(self) -> float:
@@ -117,7 +125,7 @@ class Comparison(Printed):
     """The gates that it does not pass, `min_verdict` among them."""
     task: TaskScore | None = None
     raw_because: str = ""
-    """Why there is no task's score, unless none was wanted."""
+    """Why there is no task score. Empty if there is one, or if none was wanted."""
     choices: list[ChoiceError] = field(default_factory=list)
     input_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -133,18 +141,19 @@ class Comparison(Printed):
     layer_formats: dict[str, int] = field(default_factory=dict)
     """The weighted layers in each format."""
     agreement_low: float | None = None
-    """The lower bound for unseen samples, as is `metric_low`. Each is there only if a gate asks for it."""
+    """A lower bound on the agreement for unseen samples, if a gate asks for it."""
     metric_low: float | None = None
+    """The same for the metric."""
     metric_ceiling: float | None = None
     """What a model with no error gets, if the metric counts right answers."""
     confirming_samples: int = 0
-    """Of all the data, where those gave a second opinion."""
+    """If the result was judged again on all the data for a second opinion, the number of those samples."""
     output_mask: str | None = None
     """The input that is 0 at padding, which counts in no figure."""
     unjudged_ops: list[str] = field(default_factory=list)
     """The kinds of op that could not be run, so that nothing from them on was judged."""
     unjudged_differs: bool = False
-    """Whether the two models differ there."""
+    """Whether the two models differ in the part that was not judged."""
 
     @property
     def passed(self) -> bool:
@@ -152,25 +161,32 @@ class Comparison(Printed):
 
     @property
     def raw(self) -> list[OutputError]:
-        """Those of `judged` that no task's score speaks for."""
+        """The errors to judge by SQNR alone, because no task score covers them."""
         if self.task is None:
             return self.judged
-        others = [x for x in self.outputs if x.counts and x.is_float and x.name not in self.task.outputs]
-        return [one for x in others for one in (x, *x.parts)]
+        floats = [output for output in self.outputs if output.counts and output.is_float]
+        return _with_parts(output for output in floats if output.name not in self.task.outputs)
 
     @property
     def judged(self) -> list[OutputError]:
-        """The outputs, parts and inputs of choices whose SQNR counts. Class indices have none to speak of."""
-        counted = [x for x in (*self.outputs, *(y for choice in self.choices for y in choice.inputs)) if x.counts]
-        return [one for x in [x for x in counted if x.is_float] or counted or self.outputs for one in (x, *x.parts)]
+        """The errors whose SQNR counts: those of outputs, of their parts, and of the inputs of choices.
+
+        Integers such as class indices have no meaningful SQNR, so they count only where no floats do.
+        """
+        errors = list(self.outputs)
+        for choice in self.choices:
+            errors += choice.inputs
+        counted = [error for error in errors if error.counts]
+        floats = [error for error in counted if error.is_float]
+        return _with_parts(floats or counted or self.outputs)
 
     @property
     def worst(self) -> OutputError:
-        return min(self.judged, key=lambda one: one.sqnr_db)
+        return min(self.judged, key=lambda error: error.sqnr_db)
 
     @property
     def sqnr_low_db(self) -> float:
-        return min(one.sqnr_low_db for one in self.judged)
+        return min(error.sqnr_low_db for error in self.judged)
 
     @property
     def sqnr_db(self) -> float:
@@ -178,18 +194,27 @@ class Comparison(Printed):
 
     @property
     def agreement(self) -> float | None:
-        every = (one.agreement for x in self.outputs if x.counts or not x.is_float for one in (x, *x.parts))
-        chosen = (choice.agreement for choice in self.choices if choice.op in ("ArgMax", "ArgMin"))
-        return min((percent for percent in (*every, *chosen) if percent is not None), default=None)
+        """The lowest agreement of any output, part, ArgMax or ArgMin, in percent."""
+        outputs = [output for output in self.outputs if output.counts or not output.is_float]
+        agreements = [error.agreement for error in _with_parts(outputs)]
+        agreements += [choice.agreement for choice in self.choices if choice.op in ("ArgMax", "ArgMin")]
+        return min((percent for percent in agreements if percent is not None), default=None)
 
     def to_json(self) -> dict[str, Any]:
         return as_document(self) | {"passed": self.passed}
 
 
+def _with_parts(outputs: Iterable[OutputError]) -> list[OutputError]:
+    return [error for output in outputs for error in output.with_parts]
+
+
 def as_document(result: Any) -> dict[str, Any]:
     """A result as its JSON file holds it."""
+    return finite_document(asdict(result, dict_factory=_json_object))
 
-    def entries(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {key: value for key, value in pairs if key != "figures"} | dict(pairs).get("figures", {})
 
-    return finite_document(asdict(result, dict_factory=entries))
+def _json_object(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """One dataclass's fields, with the entries of a task's `figures` moved up among them."""
+    entries = dict(fields)
+    figures = entries.pop("figures", {})
+    return entries | figures

@@ -7,7 +7,7 @@ from onnxq.results.sensitivity import Sensitivity
 from onnxq.storage.table import TableRow
 
 MOST_RANKED_UNASKED = 200
-"""A report ranks larger models only for a budget, as it takes too long."""
+"""Ranking the layers of a larger model takes too long, so its report has a ranking only if a budget made one."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class ReportDetails:
     distributions: dict[tuple[str, str], Distribution] = field(default_factory=dict)
     """By a row's name and its first consumer."""
     depth: list[LayerError] = field(default_factory=list)
+    """The error after each layer, from the inputs to the outputs."""
     ranking: Sensitivity | None = None
     curve: list[CurvePoint] = field(default_factory=list)
-    """With more and more of the ranked layers in float."""
+    """The results with more and more of the most harmful layers in float."""

@@ -26,13 +26,13 @@ class KernelPlan:
     gpu: str
     total: int
     matrix: dict[str, int]
-    """The kernels of convolutions and products, by the type that they run in."""
+    """The number of kernels for convolutions and matrix products, by the type that they run in."""
     attention: dict[str, int]
-    """The kernels of fused attention, by type."""
+    """The number of kernels for fused attention, by type."""
     layers: dict[str, str | None]
     """The type that each layer runs in, or None for one that the plan does not name."""
     unfused_attention: list[str]
-    """The first product of each attention that has no fused kernel."""
+    """The first MatMul of each attention that has no fused kernel."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Letting a result print as the terminal shows it, though `results` imports nothing of `report`."""
+"""The hook by which a result prints as its command does, without `results` importing `report`."""
 
 from functools import singledispatch
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 
 @singledispatch
 def text_of(result: Any) -> str:
-    """A result as text. `report.terminal` registers the text of each kind."""
+    """A result as text. `report` registers a function for each kind of result."""
     return repr(result)
 
 
@@ -16,5 +16,6 @@ class Printed:
     def __str__(self) -> str:
         return text_of(self)
 
-    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        """IPython's hook for showing a value."""
         printer.text(str(self))

@@ -21,9 +21,13 @@ class LayerSensitivity:
     accuracy: float | None
     metric: float | None
     own_sqnr_db: float | None
+    """At the layer's own output."""
     weight_sqnr_db: float | None
+    """The same with only its weight quantized."""
     activation_sqnr_db: float | None
+    """The same with only its input quantized."""
     clipped_percent: float | None
+    """Of its input's calibration values."""
     multiply_add_percent: float
     score: float | None = None
     """The task's score, when ranked by it."""
@@ -39,7 +43,7 @@ class Sensitivity(Printed):
     samples: int
     judged_on: str | None
     together: Comparison
-    """With every one of them quantized."""
+    """The result with all of the layers quantized."""
     int8_share: float
     warnings: list[str] = field(default_factory=list)
     shares: dict[str, float] = field(default_factory=dict)

@@ -15,6 +15,7 @@ class EngineOutput:
     sqnr_db: float
     """Of the quantized engine."""
     baseline_sqnr_db: float
+    """Of the FP16 engine."""
     simulated_sqnr_db: float
     """Of the quantized file in onnxruntime, where onnxq's other figures come from."""
 

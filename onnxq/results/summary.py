@@ -10,11 +10,17 @@ from onnxq.results.printed import Printed
 from onnxq.results.speed import Speed
 from onnxq.storage.metadata import ShapeRanges
 
+# Values of `LayerSummary.float_reason`, for layers that a search left in float.
 REVERTED = "left in float to meet a budget"
 SLOWER = "measured slower when quantized (--tune)"
 RESCUED = "does the most harm for the least compute (--max-float)"
+
 FAR_DB = 15.0
 """Below this, the error is a sixth of the signal or more, and tasks commonly suffer."""
+# A weight has drifted from its scales if more of its values are clipped, or more of its range is unused.
+_MOST_CLIPPED_PERCENT = 0.1
+_MOST_CLIPPED_PERCENT_IN_BLOCKS = 5  # the scales of blocks clip 1 to 3% by design
+_MOST_UNUSED_PERCENT = 50  # one bit lost
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class LayerSummary:
 
 @dataclass(frozen=True)
 class QuantizerSummary:
-    """One activation's pair, and how its range will be chosen."""
+    """One activation's Q/DQ pair, and how its range will be chosen."""
 
     tensor: str
     consumers: list[str]
@@ -46,7 +52,7 @@ class QuantizerSummary:
 
 @dataclass(frozen=True)
 class Trial:
-    """A technique, tried on top of those kept before it."""
+    """A refinement technique, tried on top of those kept before it."""
 
     technique: str
     sqnr_db: float
@@ -64,9 +70,9 @@ class Drift:
 
     @property
     def matters(self) -> bool:
-        """Whether it is worth a warning. Half the range unused is one bit lost."""
-        usual_percent = 5 if self.in_blocks else 0.1  # the scales of blocks clip 1 to 3% by design
-        return self.clipped_percent > usual_percent or self.unused_percent > 50
+        """Whether it is worth a warning."""
+        most_clipped = _MOST_CLIPPED_PERCENT_IN_BLOCKS if self.in_blocks else _MOST_CLIPPED_PERCENT
+        return self.clipped_percent > most_clipped or self.unused_percent > _MOST_UNUSED_PERCENT
 
 
 @dataclass(frozen=True)
@@ -94,8 +100,9 @@ class Summary(Printed):
     layers: list[LayerSummary]
     calibration_samples: int
     left_over_samples: int
-    """Those at the end of the data that do not fill the model's fixed batch."""
+    """The samples at the end of the data that do not fill the model's fixed batch."""
     judged_on: str | None
+    """Which samples `comparison` is on: "evaluation", "set aside" or "calibration"."""
     comparison: Comparison | None
     dynamic_shapes: ShapeRanges
     findings: list[Finding] = field(default_factory=list)
@@ -107,9 +114,9 @@ class Summary(Printed):
     int8_embeddings: list[str] = field(default_factory=list)
     """The lookups whose table is stored as INT8."""
     uncounted: dict[str, int] = field(default_factory=dict)
-    """By op, the nodes that may hold compute, and that the share of multiply-adds leaves out."""
+    """By op, the number of nodes whose multiply-adds are unknown, and so are left out of the shares."""
     cut_texts: int = 0
-    """Those of the data that were longer than the model or --max-tokens allows."""
+    """The number of texts that were truncated, as they were longer than the model or --max-tokens allows."""
     state: dict[str, str] = field(default_factory=dict)
     """The inputs that onnxq fed from step to step, each with its output."""
     size: int = 0
@@ -118,15 +125,15 @@ class Summary(Printed):
     speed: Speed | None = field(default=None, compare=False)
     """For the onnxruntime target, on this machine's CPU."""
     format: str = "int8"
-    """The recipe's. Its overrides may give some layers another."""
+    """The recipe's format. Its overrides may give some layers another."""
     hardware: list[str] = field(default_factory=list)
     """The GPUs that its formats need, as sentences."""
     too_coarse_for_fp16: list[str] = field(default_factory=list)
-    """The nodes that stay FP32, as FP16's rounding in them measured too costly."""
+    """The nodes that stay FP32, because FP16 measured too inaccurate in them."""
 
     @property
     def passed(self) -> bool:
-        """Whether its verdict reaches `min_verdict`. With no samples there is no verdict to miss it."""
+        """Whether its verdict reaches `min_verdict`. True if there were no samples, and so no verdict."""
         return self.comparison is None or self.comparison.passed
 
     @property
@@ -142,22 +149,36 @@ class Summary(Printed):
     @property
     def rescued_share(self) -> float:
         """The percentage of multiply-adds that refinement left in float to mend a poor result."""
-        rescued = sum(layer.multiply_adds or 0 for layer in self.layers if layer.float_reason == RESCUED)
-        return 100 * rescued / (sum(layer.multiply_adds or 0 for layer in self.layers) or 1)
+        rescued = [layer for layer in self.layers if layer.float_reason == RESCUED]
+        return 100 * total_multiply_adds(rescued) / (total_multiply_adds(self.layers) or 1)
 
     @property
     def is_far(self) -> bool:
+        """Whether the SQNR is under `FAR_DB`, or is NaN."""
         return self.comparison is not None and not self.comparison.sqnr_db >= FAR_DB
 
     def to_json(self) -> dict[str, Any]:
-        shares = {"int8_share": self.int8_share, "rescued_share": self.rescued_share, "shares": self.shares}
-        return as_document(self) | shares | {"far_from_fp32": self.is_far, "passed": self.passed}
+        return as_document(self) | {
+            "int8_share": self.int8_share,
+            "rescued_share": self.rescued_share,
+            "shares": self.shares,
+            "far_from_fp32": self.is_far,
+            "passed": self.passed,
+        }
+
+
+def total_multiply_adds(layers: list[LayerSummary]) -> float:
+    """The multiply-adds of these layers in one run. It is 0 where they were not counted."""
+    return sum(layer.multiply_adds or 0 for layer in layers)
 
 
 def format_shares(layers: list[LayerSummary]) -> dict[str, float]:
     """The percentage of these layers' multiply-adds in each format. Empty where they were not counted."""
-    total, counts = sum(layer.multiply_adds or 0 for layer in layers), dict[str, float]()
-    for layer in layers if total else ():
+    total = total_multiply_adds(layers)
+    if not total:
+        return {}
+    counts: dict[str, float] = {}
+    for layer in layers:
         if layer.format is not None:
             counts[layer.format] = counts.get(layer.format, 0) + (layer.multiply_adds or 0)
     return {name: 100 * count / total for name, count in counts.items()}
@@ -165,7 +186,9 @@ def format_shares(layers: list[LayerSummary]) -> dict[str, float]:
 
 def int8_share(layers: list[LayerSummary]) -> float | None:
     """The percentage of these layers' multiply-adds that are INT8, where they were counted."""
-    return format_shares(layers).get("int8", 0.0) if any(layer.multiply_adds for layer in layers) else None
+    if not total_multiply_adds(layers):
+        return None
+    return format_shares(layers).get("int8", 0.0)
 
 
 @dataclass(frozen=True)
@@ -175,7 +198,7 @@ class SavedFiles:
     model: Path
     others: list[Path]
     size: int
-    """In bytes, with any sidecar, as is `source_size`."""
+    """In bytes, with any file of external data, as is `source_size`."""
     source_size: int
     usage: list[str]
     """How to deploy the model on its target."""
