@@ -11,12 +11,23 @@ _BAR_HEIGHT = 100
 
 
 @dataclass(frozen=True)
+class Point:
+    """A point to plot, in the units of the axes."""
+
+    x: float
+    y: float
+    label: str
+    stands_out: bool = False
+
+
+@dataclass(frozen=True)
 class Mark:
     """A point or a tick with its label. `x` and `y` are in percent of the plot, from its top left."""
 
     x: float
     y: float
     label: str
+    stands_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,32 +41,45 @@ class Chart:
     y_ticks: list[Mark]
 
 
-def line_chart(x_title: str, y_title: str, points: Sequence[tuple[float, float, str]]) -> Chart | None:
-    """The chart of points given as x, y and a label. Those that are not finite are left out."""
-    points = [point for point in points if math.isfinite(point[1])]
+def line_chart(x_title: str, y_title: str, points: Sequence[Point]) -> Chart | None:
+    """The chart of the points whose `y` is finite, or None if there are none."""
+    points = [point for point in points if math.isfinite(point.y)]
     if not points:
         return None
-    xs, ys = (_ticks([float(point[axis]) for point in points]) for axis in (0, 1))
-
-    def place(value: float, ticks: list[int]) -> float:
-        return round(100 * (value - ticks[0]) / (ticks[-1] - ticks[0]), 2)
-
-    marks = [Mark(place(x, xs), round(100 - place(y, ys), 2), label) for x, y, label in points]
-    x_ticks = [Mark(place(x, xs), 100, str(x)) for x in xs]
-    return Chart(x_title, y_title, marks, x_ticks, [Mark(0, 100 - place(y, ys), str(y)) for y in ys])
+    x_axis = _ticks([float(point.x) for point in points])
+    y_axis = _ticks([float(point.y) for point in points])
+    marks = []
+    for point in points:
+        from_left = _percent_along(x_axis, point.x)
+        from_top = round(100 - _percent_along(y_axis, point.y), 2)
+        marks.append(Mark(from_left, from_top, point.label, point.stands_out))
+    x_ticks = [Mark(x=_percent_along(x_axis, tick), y=100, label=str(tick)) for tick in x_axis]
+    y_ticks = [Mark(x=0, y=100 - _percent_along(y_axis, tick), label=str(tick)) for tick in y_axis]
+    return Chart(x_title, y_title, marks, x_ticks, y_ticks)
 
 
 def histogram_path(distribution: Distribution) -> str:
     """The SVG path of a histogram. Heights are logarithmic, or the few values that set the range would not show."""
     tallest = math.log(max(distribution.counts) + 2)
-    heights = (round(_BAR_HEIGHT * math.log(count + 2) / tallest) if count else 0 for count in distribution.counts)
-    return f"M0 {_BAR_HEIGHT}" + "".join(f"V{_BAR_HEIGHT - height}h1" for height in heights) + f"V{_BAR_HEIGHT}z"
+    commands = [f"M0 {_BAR_HEIGHT}"]  # start at the bottom left
+    for count in distribution.counts:
+        height = round(_BAR_HEIGHT * math.log(count + 2) / tallest) if count else 0
+        commands.append(f"V{_BAR_HEIGHT - height}h1")  # to the bar's top, and along it
+    commands.append(f"V{_BAR_HEIGHT}z")  # down to the bottom, and back to the start
+    return "".join(commands)
+
+
+def _percent_along(ticks: Sequence[int], value: float) -> float:
+    """Where a value lies between the first tick and the last."""
+    return round(100 * (value - ticks[0]) / (ticks[-1] - ticks[0]), 2)
 
 
 def _ticks(values: Sequence[float]) -> list[int]:
-    """Round whole numbers that enclose the values."""
-    low, high = min(values), max(values)
-    steps = (digit * 10**power for power in range(12) for digit in (1, 2, 5))
-    step = next(step for step in steps if (high - low) / step < _MOST_TICKS)
+    """Two or more round whole numbers, evenly spaced, that enclose the values."""
+    low = min(values)
+    high = max(values)
+    round_steps = (digit * 10**power for power in range(12) for digit in (1, 2, 5))
+    step = next(step for step in round_steps if (high - low) / step < _MOST_TICKS)
     first = math.floor(low / step) * step
-    return list(range(first, max(math.ceil(high / step) * step, first + step) + 1, step))
+    last = max(math.ceil(high / step) * step, first + step)
+    return list(range(first, last + 1, step))

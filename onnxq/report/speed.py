@@ -1,23 +1,36 @@
-"""Timings as text."""
+"""The terminal text of `bench`."""
 
-from onnxq.errors import printable, shortened
-from onnxq.report.terminal import table
+from collections.abc import Sequence
+
+from onnxq.errors import shortened
+from onnxq.report.lines import failure_lines, table, warning_lines
 from onnxq.report.wording import decibels, speed_line
 from onnxq.results.printed import text_of
-from onnxq.results.speed import Speed
+from onnxq.results.speed import EngineOutput, Speed
 
 
-@text_of.register
+@text_of.register(Speed)
 def speed_text(result: Speed) -> str:
     """What `bench` prints."""
     lines = [speed_line(result), f"The times are for one run, and are the medians of {result.turns} turns each."]
     if result.outputs:
-        rows = [
-            (shortened(x.name), *map(decibels, (x.sqnr_db, x.baseline_sqnr_db, x.simulated_sqnr_db)))
-            for x in result.outputs
+        lines += ["", _output_table(result.outputs)]
+    if result.is_slower:
+        lines += warning_lines([f"the quantized model is slower than {result.baseline.upper()} here"])
+    lines += warning_lines(result.warnings)
+    lines += failure_lines(result.failures)
+    return "\n".join(lines)
+
+
+def _output_table(outputs: Sequence[EngineOutput]) -> str:
+    headers = ["SQNR against FP32, dB", "quantized engine", "FP16 engine", "quantized, in onnxruntime"]
+    rows = [
+        [
+            shortened(output.name),
+            decibels(output.sqnr_db),
+            decibels(output.baseline_sqnr_db),
+            decibels(output.simulated_sqnr_db),
         ]
-        headers = ("SQNR against FP32, dB", "quantized engine", "FP16 engine", "quantized, in onnxruntime")
-        lines += ["", table(headers, rows, left=1)]
-    slower = [f"the quantized model is slower than {result.baseline.upper()} here"] if result.is_slower else []
-    lines += [printable(f"WARNING: {warning}") for warning in slower + result.warnings]
-    return "\n".join(lines + [f"FAILED: {failure}" for failure in result.failures])
+        for output in outputs
+    ]
+    return table(headers, rows, left=1)

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tqdm import tqdm
 
 from onnxq.errors import shortened
 from onnxq.results.comparison import Comparison, OutputError, TaskScore
 from onnxq.results.speed import Speed
-from onnxq.results.summary import LayerSummary, Summary
+from onnxq.results.summary import LayerSummary, PlanResult, Summary
 
-JUDGED_ON = {
+_SAMPLES_BY_ORIGIN = {
     "evaluation": "evaluation samples",
     "set aside": "samples set aside from calibration",
     "calibration": "samples that also calibrated, so it may flatter",
@@ -22,14 +23,40 @@ SQNR_LEGEND = (
 )
 
 
+class NamedError(NamedTuple):
+    """A tensor's error, with the name to show for it."""
+
+    name: str
+    error: OutputError
+
+
 def decibels(value: float | None) -> str:
     """A figure in dB, without its unit."""
-    return "-" if value is None else f"{value:.1f}" if math.isfinite(value) else "-inf"
+    if value is None:
+        return "-"
+    if not math.isfinite(value):
+        return "-inf"
+    return f"{value:.1f}"
 
 
-def percent(value: float | None) -> str:
-    """A percentage, with its sign."""
-    return "-" if value is None else f"{value:.2f}%"
+def percent(value: float | None, decimals: int = 2) -> str:
+    """A percentage, with its % sign."""
+    return "-" if value is None else f"{value:.{decimals}f}%"
+
+
+def samples_text(count: int, origin: str | None) -> str:
+    """A number of samples and where they are from, as in "16 evaluation samples"."""
+    samples = _SAMPLES_BY_ORIGIN.get(origin or "", "samples")
+    return f"{count} {samples}"
+
+
+def formats_of(result: Summary | PlanResult) -> list[str]:
+    """The recipe's format, and then any others that some layers run in."""
+    formats = [result.format]
+    for layer in result.layers:
+        if layer.format and layer.format not in formats:
+            formats.append(layer.format)
+    return formats
 
 
 def float_layers(layers: Sequence[LayerSummary]) -> dict[str, list[str]]:
@@ -48,26 +75,19 @@ def left_over_note(count: int) -> str:
 
 def score_details(task: TaskScore, judged_on: str | None) -> str:
     """A score's interval, its samples, and the task's other figures."""
-    origin = JUDGED_ON.get(task.origin or judged_on or "", "samples")
-    interval = f"very likely {task.low:.1f} to {task.high:.1f}%, from {task.samples} {origin}"
+    samples = samples_text(task.samples, task.origin or judged_on)
+    interval = f"very likely {task.low:.1f} to {task.high:.1f}%, from {samples}"
     return f"{task.remark}; {interval}" if task.remark else interval
 
 
 def speed_line(speed: Speed) -> str:
     """A speed-up with its interval, its times, and where they were measured."""
-    baseline, device = speed.baseline.upper(), speed.device.replace("ExecutionProvider", " provider")
+    baseline = speed.baseline.upper()
+    device = speed.device.replace("ExecutionProvider", " provider")
     return (
         f"Speed: {speed.speedup:.2f}x {baseline}'s, very likely {speed.speedup_low:.2f} to {speed.speedup_high:.2f}. "
         f"{speed.quantized_ms:.4g} ms, from {speed.baseline_ms:.4g} ms ({device}, batch {speed.batch_size})"
     )
-
-
-def speed_lines(summary: Summary) -> list[str]:
-    """The measured speed-up and the files' sizes, with a warning if the model is slower."""
-    if summary.speed is None:
-        return []
-    lines = [speed_line(summary.speed), f"Size: {size_text(summary.size)}, from {size_text(summary.source_size)}"]
-    return [*lines, f"WARNING: {SLOWER_WARNING}"] if summary.speed.is_slower else lines
 
 
 def size_text(count: int) -> str:
@@ -76,7 +96,7 @@ def size_text(count: int) -> str:
 
 
 def raw_note(result: Comparison) -> str:
-    """Why there is no task's score."""
+    """Why the outputs have no task score."""
     return f"Task: raw. The outputs are judged as plain numbers, as {result.raw_because}."
 
 
@@ -90,20 +110,39 @@ def input_ranges(result: Comparison) -> list[str]:
     return [f"{shortened(name)} from {least:.5g} to {most:.5g}" for name, (least, most) in result.input_ranges.items()]
 
 
+def counted_errors(result: Comparison) -> list[NamedError]:
+    """The errors that the verdict goes by: those of the outputs that count, and of the inputs of discrete choices."""
+    errors = [NamedError(shortened(output.name), output) for output in result.outputs if output.counts]
+    for choice in result.choices:
+        errors += [NamedError(f"{shortened(error.name)}, before {choice.op}", error) for error in choice.inputs]
+    return errors
+
+
+def comparison_warnings(result: Comparison) -> list[str]:
+    """The warnings to show beside a verdict, without any that the verdict already gives as its reason."""
+    return [warning for warning in result.warnings if warning not in result.verdict_reason]
+
+
 def agreement_of(error: OutputError, result: Comparison) -> float | None:
     """An output's agreement, where it is about classes. The argmax of an embedding or of a box means nothing."""
-    has_classes = result.accuracy is not None or (result.task is not None and result.task.name == "classify")
-    return error.agreement if has_classes or not error.is_float else None
+    is_classifier = result.task is not None and result.task.name == "classify"
+    has_labels = result.accuracy is not None
+    if is_classifier or has_labels or not error.is_float:
+        return error.agreement
+    return None
 
 
 def choice_notes(result: Comparison) -> list[str]:
     """A line for each kind of discrete choice, with the lowest agreement among those of that kind."""
-    by_op: dict[str, list[float]] = {}
+    agreements_by_op: dict[str, list[float]] = {}
     for choice in result.choices:
         if choice.agreement is not None:
-            by_op.setdefault(choice.op, []).append(choice.agreement)
-    return [
-        f"{op}{f', worst of {len(shares)}' if shares[1:] else ''}: {min(shares):.1f}% of its choices are FP32's. "
-        "SQNR is taken before it, and with FP32's choices after it."
-        for op, shares in by_op.items()
-    ]
+            agreements_by_op.setdefault(choice.op, []).append(choice.agreement)
+    notes = []
+    for op, agreements in agreements_by_op.items():
+        subject = op if len(agreements) == 1 else f"{op}, worst of {len(agreements)}"
+        notes.append(
+            f"{subject}: {min(agreements):.1f}% of its choices are FP32's. "
+            "SQNR is taken before it, and with FP32's choices after it."
+        )
+    return notes
