@@ -89,9 +89,6 @@ def error_lines(result: Comparison) -> list[str]:
     notes = [SQNR_LEGEND]
     if len(shown) < len(counted):
         notes.append(f"These are the worst of {len(counted)} outputs. --json lists all.")
-    for name, error in shown:
-        if error.shape_mismatches:
-            notes.append(f"{name} had another shape in {error.shape_mismatches} run(s), which count as wholly wrong.")
     uncounted = [output.name for output in result.outputs if not output.counts]
     if uncounted:
         notes.append(f"Not counted, as state or as the result of a choice: {first_names(uncounted)}")

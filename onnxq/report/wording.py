@@ -16,6 +16,7 @@ _SAMPLES_BY_ORIGIN = {
     "set aside": "samples set aside from calibration",
     "calibration": "samples that also calibrated, so it may flatter",
 }
+_MOST_SHAPE_WARNINGS = 6
 SLOWER_WARNING = "the quantized model is slower than FP32 on this machine. --tune leaves in float what is slower"
 SQNR_LEGEND = (
     "SQNR: 20 dB is an error of 10% of the output's spread, 40 dB of 1%. "
@@ -120,7 +121,20 @@ def counted_errors(result: Comparison) -> list[NamedError]:
 
 def comparison_warnings(result: Comparison) -> list[str]:
     """The warnings to show beside a verdict, without any that the verdict already gives as its reason."""
-    return [warning for warning in result.warnings if warning not in result.verdict_reason]
+    warnings = [warning for warning in result.warnings if warning not in result.verdict_reason]
+    return warnings + _shape_warnings(result)
+
+
+def _shape_warnings(result: Comparison) -> list[str]:
+    warnings = []
+    for name, error in counted_errors(result):
+        runs = error.shape_mismatches
+        if runs:
+            warnings.append(f"{name} had another shape than in FP32 in {runs} run(s), which count as wholly wrong")
+    if len(warnings) <= _MOST_SHAPE_WARNINGS:
+        return warnings
+    others = len(warnings) - _MOST_SHAPE_WARNINGS
+    return [*warnings[:_MOST_SHAPE_WARNINGS], f"{others} more output(s) had another shape too. --json lists all"]
 
 
 def agreement_of(error: OutputError, result: Comparison) -> float | None:
