@@ -16,7 +16,7 @@ def unpack(folder: Path) -> list[list[str]]:
     require_writable(contents, inputs=[])
     for path, content in contents.items():
         if path.exists() and path.read_bytes() != content:
-            raise Error(f"{path} is another file than the demo's, and would be lost. Choose another folder with -o")
+            raise Error(f"{path} already exists, and the demo would overwrite it. Choose another folder with -o")
     write_together({path: bytes_writer(content) for path, content in contents.items()})
 
     model = str(folder / "digits.onnx")

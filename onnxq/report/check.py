@@ -42,7 +42,7 @@ def _kernel_lines(plan: KernelPlan) -> list[str]:
     for name, dtype in plan.layers.items():
         layers_by_type.setdefault(dtype, []).append(name)
     for dtype, names in layers_by_type.items():
-        where = f"in {dtype}" if dtype else "not in the plan"
+        where = f"in {dtype}" if dtype else "that no kernel names"
         lines.append(printable(f"  {len(names)} layer(s) {where}: {first_names(names)}"))
     if plan.attention or plan.unfused_attention:
         lines.append(f"  fused attention: {_counts_by_type(plan.attention)}; unfused: {len(plan.unfused_attention)}")

@@ -91,7 +91,7 @@ def error_lines(result: Comparison) -> list[str]:
         notes.append(f"These are the worst of {len(counted)} outputs. --json lists all.")
     uncounted = [output.name for output in result.outputs if not output.counts]
     if uncounted:
-        notes.append(f"Not counted, as state or as the result of a choice: {first_names(uncounted)}")
+        notes.append(f"Not counted, because they are state or come from a discrete choice: {first_names(uncounted)}")
     notes += choice_notes(result)
     return [_output_table(shown, result), *map(printable, notes)]
 

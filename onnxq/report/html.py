@@ -80,7 +80,7 @@ def sensitivity_page(name: str, result: Sensitivity, details: ReportDetails) -> 
     remark = ""
     if result.layers:
         worst = result.layers[0]
-        remark = f"{worst.name} hurts most: alone it leaves {decibels(worst.sqnr_db)} dB."
+        remark = f"{worst.name} hurts most: with only it quantized, the SQNR is {decibels(worst.sqnr_db)} dB."
     page = _Page(
         title=f"Sensitivity of {name}",
         comparison=result.together,

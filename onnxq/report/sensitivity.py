@@ -10,6 +10,12 @@ from onnxq.results.printed import text_of
 from onnxq.results.sensitivity import LayerSensitivity, Sensitivity
 from onnxq.targets.formats import spelled
 
+_LEGEND = (
+    "output dB: the SQNR of the model's outputs, where lower is worse. own dB: that of the layer's own output.",
+    "weight dB, input dB: own dB with only the weight, or only the input, quantized.",
+    "clipped: the share of its input's values that are out of range. compute: its share of the multiply-adds.",
+)
+
 
 @text_of.register(Sensitivity)
 def sensitivity_text(result: Sensitivity) -> str:
@@ -17,13 +23,14 @@ def sensitivity_text(result: Sensitivity) -> str:
     formats = spelled(result.shares)
     samples = samples_text(result.samples, result.judged_on)
     lines = [f"One layer in {formats} at a time, most harmful first, on {samples}.", ""]
-    lines += [_ranking_table(result), ""]
+    lines += [_ranking_table(result), "", *_LEGEND]
     if any(len(layer.members) > 1 for layer in result.layers):
-        lines.append("(+N): with N more layers that share its quantizer.")
+        lines.append("(+N): quantized together with N more layers that share its quantizer.")
 
     together = result.together
     share = sum(result.shares.values())
-    lines.append(f"All together: {decibels(together.sqnr_db)} dB, with {share:.1f}% of multiply-adds in {formats}.")
+    figures = f"SQNR {decibels(together.sqnr_db)} dB, with {share:.1f}% of multiply-adds in {formats}"
+    lines += ["", f"With all of these layers quantized: {figures}."]
     lines += [printable(note) for note in together.notes]
     lines += verdict_lines(together, result.judged_on)
     lines += warning_lines(result.warnings)

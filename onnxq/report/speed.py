@@ -12,7 +12,7 @@ from onnxq.results.speed import EngineOutput, Speed
 @text_of.register(Speed)
 def speed_text(result: Speed) -> str:
     """What `bench` prints."""
-    lines = [speed_line(result), f"The times are for one run, and are the medians of {result.turns} turns each."]
+    lines = [speed_line(result), f"The models ran in turn, and each time is the median of {result.turns} turns."]
     if result.outputs:
         lines += ["", _output_table(result.outputs)]
     if result.is_slower:

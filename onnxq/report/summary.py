@@ -47,7 +47,7 @@ def summary_text(summary: Summary, saved: SavedFiles | None = None, *, verbose: 
     lines += [finding_line(finding) for finding in summary.findings[:_MOST_FINDINGS]]
 
     if not verbose:
-        lines.append("--verbose adds the float layers, the refinement and each output's error.")
+        lines.append("--verbose adds the layers left in float, the refinement steps and each output's error.")
     elif comparison is not None:
         lines += ["", f"Error against FP32, on {samples_text(comparison.samples, summary.judged_on)}:"]
         lines += error_lines(comparison)
@@ -70,7 +70,7 @@ def summary_notes(summary: Summary, *, verbose: bool = True) -> list[str]:
 def _sqnr_line(comparison: Comparison, judged_on: str | None) -> str:
     samples = samples_text(comparison.samples, judged_on)
     lower_bound = decibels(comparison.sqnr_low_db)
-    return f"SQNR: {decibels(comparison.sqnr_db)} dB on {samples}; very likely at least {lower_bound}"
+    return f"SQNR: {decibels(comparison.sqnr_db)} dB on {samples}; very likely at least {lower_bound} dB on unseen ones"
 
 
 def _share_lines(summary: Summary) -> list[str]:
@@ -124,11 +124,11 @@ def _change_lines(summary: Summary) -> list[str]:
         added = f"{rewrites['added_mul']} Mul and {rewrites['added_add']} Add nodes added"
         lines.append(f"Smoothing and centring: {rewrites['folded']} folded into weights, {added}")
     if rewrites.get("per_token_layers"):
-        lines.append(f"Per-token scales: {rewrites['per_token_layers']} layer(s). --static-scales does without them")
+        lines.append(f"Per-token scales: {rewrites['per_token_layers']} layer(s). --static-scales turns them off")
     if rewrites.get("rotations"):
         lines.append(_rotations_line(summary))
     if summary.too_coarse_for_fp16:
-        lines.append(f"FP32, as FP16's rounding measured too costly: {first_names(summary.too_coarse_for_fp16)}")
+        lines.append(f"Kept in FP32, because FP16 was too inaccurate: {first_names(summary.too_coarse_for_fp16)}")
     if summary.int8_embeddings:
         lines.append(f"Embedding tables stored as INT8: {first_names(summary.int8_embeddings)}")
     return [printable(line) for line in lines]
@@ -183,7 +183,7 @@ def _drift_lines(drifts: Sequence[Drift]) -> list[str]:
         figures = f"{drift.clipped_percent:.3f}% clipped, {drift.unused_percent:.1f}% of the range unused"
         lines.append(printable(f"  {drift.layer}: {figures}"))
     if serious:
-        warning = f"{serious} weight(s) have drifted from their scales. --refresh-weight-scales mends that"
+        warning = f"{serious} weight(s) have drifted from their scales. --refresh-weight-scales recomputes the scales"
         lines += warning_lines([warning])
     return lines
 

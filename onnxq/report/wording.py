@@ -14,13 +14,13 @@ from onnxq.results.summary import LayerSummary, PlanResult, Summary
 _SAMPLES_BY_ORIGIN = {
     "evaluation": "evaluation samples",
     "set aside": "samples set aside from calibration",
-    "calibration": "samples that also calibrated, so it may flatter",
+    "calibration": "samples that also calibrated, so this may be optimistic",
 }
 _MOST_SHAPE_WARNINGS = 6
-SLOWER_WARNING = "the quantized model is slower than FP32 on this machine. --tune leaves in float what is slower"
+SLOWER_WARNING = "the quantized model is slower than FP32 on this machine. --tune leaves the slower layers in float"
 SQNR_LEGEND = (
-    "SQNR: 20 dB is an error of 10% of the output's spread, 40 dB of 1%. "
-    'Unseen samples exceed "at least" 19 times in 20.'
+    "SQNR is signal over noise: 20 dB is an error of 10% of the output's spread, and 40 dB of 1%. "
+    '"at least" is a 95% lower bound for unseen samples.'
 )
 
 
@@ -85,10 +85,10 @@ def speed_line(speed: Speed) -> str:
     """A speed-up with its interval, its times, and where they were measured."""
     baseline = speed.baseline.upper()
     device = speed.device.replace("ExecutionProvider", " provider")
-    return (
-        f"Speed: {speed.speedup:.2f}x {baseline}'s, very likely {speed.speedup_low:.2f} to {speed.speedup_high:.2f}. "
-        f"{speed.quantized_ms:.4g} ms, from {speed.baseline_ms:.4g} ms ({device}, batch {speed.batch_size})"
-    )
+    interval = f"very likely {speed.speedup_low:.2f} to {speed.speedup_high:.2f}"
+    times = f"{speed.quantized_ms:.4g} ms a run, against {speed.baseline_ms:.4g} ms"
+    where = f"{device}, batch {speed.batch_size}"
+    return f"Speed: {speed.speedup:.2f}x as fast as {baseline}, {interval}. {times} ({where})"
 
 
 def size_text(count: int) -> str:
@@ -98,7 +98,7 @@ def size_text(count: int) -> str:
 
 def raw_note(result: Comparison) -> str:
     """Why the outputs have no task score."""
-    return f"Task: raw. The outputs are judged as plain numbers, as {result.raw_because}."
+    return f"Task: raw. The outputs are judged as plain numbers, because {result.raw_because}."
 
 
 def padding_note(result: Comparison) -> str:
@@ -156,7 +156,7 @@ def choice_notes(result: Comparison) -> list[str]:
     for op, agreements in agreements_by_op.items():
         subject = op if len(agreements) == 1 else f"{op}, worst of {len(agreements)}"
         notes.append(
-            f"{subject}: {min(agreements):.1f}% of its choices are FP32's. "
-            "SQNR is taken before it, and with FP32's choices after it."
+            f"{subject}: {min(agreements):.1f}% of its choices are the same as FP32's. "
+            "SQNR is measured at its inputs. Outputs after it are measured as if it had chosen as FP32 did."
         )
     return notes
