@@ -1,12 +1,11 @@
 """The array type, and small helpers for arrays."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-_Integers = TypeVar("_Integers", int, Array)
 
 
 def along(values: Array, axis: int | None, rank: int) -> Array:
@@ -32,7 +31,7 @@ def prefix_sums(values: Array) -> Array:
     return np.append(0, np.cumsum(values))
 
 
-def ceil_div(numerator: _Integers, denominator: int) -> _Integers:
+def ceil_div(numerator: int, denominator: int) -> int:
     """Integer division that rounds up."""
     return -(-numerator // denominator)
 

@@ -7,7 +7,7 @@ KL(P || Q) is the sum of P log P less the sum of P log Q. Prefix sums give both 
 
 import numpy as np
 
-from onnxq.numerics.arrays import Array, ceil_div, prefix_sums
+from onnxq.numerics.arrays import Array, prefix_sums
 from onnxq.numerics.histogram import Histogram
 
 BINS = 2048
@@ -59,7 +59,7 @@ def _divergences(counts: Array, levels: int) -> Array:
     if not total:
         return np.zeros(BINS - levels + 1)
     kept = np.arange(levels, BINS + 1)
-    level_edges = ceil_div(kept[:, None] * np.arange(levels + 1), levels)
+    level_edges = (kept[:, None] * np.arange(levels + 1) + (levels - 1)) // levels  # rounded up
     level_mass, q = _quantized(counts, level_edges)
 
     clipped = total - mass[kept]
@@ -104,7 +104,8 @@ def _quantized(counts: Array, level_edges: Array) -> tuple[Array, Array]:
     """
     level_mass = np.diff(prefix_sums(counts)[level_edges])
     filled_bins = np.diff(prefix_sums(counts > 0)[level_edges])
-    return level_mass, level_mass / np.maximum(filled_bins, 1)
+    np.maximum(filled_bins, 1, out=filled_bins)
+    return level_mass, level_mass / filled_bins
 
 
 def _x_log_y(x: Array, y: Array) -> Array:
