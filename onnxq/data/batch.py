@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+LABELS_KEY = "labels"
+"""The key under which an `.npz` or a dict may hold labels beside the inputs."""
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -13,13 +16,14 @@ class Batch:
 
     feed: dict[str, Any]
     count: int
+    """How many samples it holds."""
     first: int
     """The number of its first sample in the whole data."""
     origin: str
     stacked: tuple[str, ...] = ()
     """The inputs along whose axis 0 it can be joined to another batch."""
-
     joined_from: Sequence["Batch"] = ()
+    """The smaller batches that were joined to reach the user's batch size."""
     carried: Mapping[str, str] = field(default_factory=dict)
     """For a later step of a sequence: each input whose state is from the batch just before, with its output."""
     continues_sample: bool = False
@@ -31,9 +35,11 @@ class Batch:
         return 0 if self.continues_sample else self.count
 
     def after(self, outputs: Mapping[str, Any]) -> "Batch":
-        """With the state that another model's step before it gave."""
-        state = {name: np.asarray(outputs[x], self.feed[name].dtype) for name, x in self.carried.items()}
-        return replace(self, feed=self.feed | state) if state else self
+        """The batch with its state taken from these outputs of the step before, in place of FP32's."""
+        if not self.carried:
+            return self
+        state = {name: np.asarray(outputs[output], self.feed[name].dtype) for name, output in self.carried.items()}
+        return replace(self, feed=self.feed | state)
 
     @property
     def label(self) -> str:
@@ -41,7 +47,7 @@ class Batch:
 
 
 def joinable_groups(batches: Iterable[Batch], size: int) -> Iterator[list[Batch]]:
-    """Runs of up to `size` neighbouring batches that can be joined."""
+    """Groups of up to `size` neighbouring batches that can be joined."""
     group: list[Batch] = []
     for batch in batches:
         if group and not can_join(group[0], batch):
@@ -57,10 +63,14 @@ def joinable_groups(batches: Iterable[Batch], size: int) -> Iterator[list[Batch]
 
 def can_join(first: Batch, second: Batch) -> bool:
     """Whether two batches have the same shapes, and the same values in the inputs that have no batch axis."""
-    return bool(first.stacked) and first.stacked == second.stacked and all(
-        values.shape == second.feed[name].shape if name in first.stacked else np.array_equal(values, second.feed[name])
-        for name, values in first.feed.items()
-    )  # fmt: skip
+    if not first.stacked or first.stacked != second.stacked:
+        return False
+    for name, values in first.feed.items():
+        other = second.feed[name]
+        matches = values.shape == other.shape if name in first.stacked else np.array_equal(values, other)
+        if not matches:
+            return False
+    return True
 
 
 def joined(group: list[Batch]) -> Batch:
@@ -69,7 +79,8 @@ def joined(group: list[Batch]) -> Batch:
     if len(group) == 1:
         return head
     rows = {name: np.concatenate([batch.feed[name] for batch in group]) for name in head.stacked}
-    return Batch(head.feed | rows, sum(batch.count for batch in group), head.first, head.origin)
+    count = sum(batch.count for batch in group)
+    return Batch(head.feed | rows, count, head.first, head.origin)
 
 
 @dataclass(frozen=True)

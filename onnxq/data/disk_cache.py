@@ -17,9 +17,10 @@ class DiskCache(Generic[Item]):
 
     def __init__(self, stream: Iterable[Item]) -> None:
         self._stream = iter(stream)
-        with _keeping():
+        with _disk_errors_explained():
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._offsets = [0]
+        """Where each item starts in the file, and where the next one will."""
         weakref.finalize(self, _close, self._file)
 
     def __iter__(self) -> Iterator[Item]:
@@ -40,8 +41,9 @@ class DiskCache(Generic[Item]):
         return self
 
     def _draw(self) -> bool:
+        """Move the next item from the stream to the file. Returns whether there was one."""
         for item in self._stream:
-            with _keeping():
+            with _disk_errors_explained():
                 self._file.seek(self._offsets[-1])
                 pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
                 self._file.flush()
@@ -51,7 +53,7 @@ class DiskCache(Generic[Item]):
 
 
 @contextmanager
-def _keeping() -> Iterator[None]:
+def _disk_errors_explained() -> Iterator[None]:
     try:
         yield
     except OSError as cause:

@@ -1,8 +1,10 @@
-"""Telling files of text from files of arrays. The command line asks too, so this imports nothing heavy."""
+"""Telling the kind of a file. The command line asks too, so this imports nothing heavy."""
 
 import re
 from pathlib import Path
 
+SCRIPT = re.compile(r"(?P<path>.+\.py)(?::(?P<function>\w+))?")
+"""How the user names a script: FILE.py, or FILE.py:FUNCTION."""
 JSON_LINES = (".jsonl", ".ndjson")
 _TEXT = (".txt", ".csv", ".tsv", ".json", *JSON_LINES)
 _POLYGRAPHY_START = re.compile(rb'\s*\[?\s*\{\s*"[^"]*"\s*:\s*\{\s*"(array|polygraphy_class)"')

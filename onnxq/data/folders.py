@@ -1,8 +1,9 @@
 """Listing a folder of samples, and accounting for everything in it that is not read."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from onnxq.errors import Error, printable
@@ -11,23 +12,31 @@ _MOST_KINDS = 8
 
 
 class Folder:
-    """The files under a folder, through its links, in the order that people count: 2 before 10."""
+    """The files under a folder, through its links, in natural order: 2 before 10.
 
-    def __init__(self, root: Path) -> None:
+    Files that are `ignored` are neither listed nor reported as unread.
+    """
+
+    def __init__(self, root: Path, ignored: Sequence[Path] = ()) -> None:
         self.files: list[Path] = []
         self._root = root
         self._passed_over: Counter[str] = Counter()
         self._visited: set[Path] = set()
         self._above = set(root.resolve().parents)
         self._walk()
-        self.files.sort(key=lambda path: (_counting_order(path), path))
+        if ignored:
+            real_paths = {os.path.realpath(path) for path in ignored}
+            self.files = [path for path in self.files if os.path.realpath(path) not in real_paths]
+        self.files.sort(key=lambda path: (_natural_order(path), path))
 
     def unread(self, read: Iterable[Path]) -> str:
         """How many entries of each kind are not among those that are read, such as "200 .heic, 1 hidden"."""
         used = set(read)
-        kinds = Counter(_kind(path) for path in self.files if path not in used) + self._passed_over
-        counts = [f"{count} {printable(kind)}" for kind, count in kinds.most_common(_MOST_KINDS)]
-        if rest := sum(count for _, count in kinds.most_common()[_MOST_KINDS:]):
+        unused = Counter(_kind(path) for path in self.files if path not in used)
+        kinds = (unused + self._passed_over).most_common()
+        counts = [f"{count} {printable(kind)}" for kind, count in kinds[:_MOST_KINDS]]
+        rest = sum(count for _, count in kinds[_MOST_KINDS:])
+        if rest:
             counts.append(f"{rest} of other kinds")
         return ", ".join(counts)
 
@@ -65,6 +74,10 @@ def _kind(path: Path) -> str:
     return path.suffix.lower() or "with no extension"
 
 
-def _counting_order(path: Path) -> list[list[str | int]]:
-    pieces = (re.split(r"(\d+)", part) for part in path.parts)
-    return [[int(text) if index % 2 else text for index, text in enumerate(part)] for part in pieces]
+def _natural_order(path: Path) -> list[list[str | int]]:
+    """A sort key in which runs of digits compare as numbers."""
+    key = []
+    for part in path.parts:
+        pieces = re.split(r"(\d+)", part)  # every second piece is a run of digits
+        key.append([int(piece) if index % 2 else piece for index, piece in enumerate(pieces)])
+    return key

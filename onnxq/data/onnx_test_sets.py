@@ -3,34 +3,43 @@
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
+from onnxq.data.base import Request, Source
 from onnxq.data.batch import RawFeed
 from onnxq.errors import Error, one_line
 from onnxq.graph.ir import Tensor
 from onnxq.numerics.arrays import Array
 
-
-def is_test_input(path: Path) -> bool:
-    """Whether a file is named like an input of an ONNX test set."""
-    return re.fullmatch(r"input_\d+\.pb", path.name) is not None
+_INPUT_FILE = re.compile(r"input_\d+\.pb")
 
 
-def read_test_sets(paths: Sequence[Path], inputs: Sequence[Tensor]) -> Iterator[RawFeed]:
+def open_test_sets(request: Request) -> Source | None:
+    """The source for a folder that has files named like the inputs of an ONNX test set."""
+    paths = [path for path in request.folder_files if _INPUT_FILE.fullmatch(path.name)]
+    if not paths:
+        return None
+    return Source(partial(_read_test_sets, paths, request.inputs), repeats=True, files=paths)
+
+
+def _read_test_sets(paths: Sequence[Path], inputs: Sequence[Tensor]) -> Iterator[RawFeed]:
     """A raw feed for each folder of `input_K.pb` files."""
-    names = {tensor.name for tensor in inputs}
+    input_names = {tensor.name for tensor in inputs}
     for folder, files in itertools.groupby(paths, lambda path: path.parent):
-        stored = [_read(path) for path in files]
+        tensors = [_read_tensor(path) for path in files]
         # The format goes by position, and many writers leave the names empty or stale.
-        named = names.issuperset(name for name, _ in stored)
-        yield RawFeed(dict(stored) if named else [values for _, values in stored], str(folder))
+        if input_names.issuperset(name for name, _ in tensors):
+            yield RawFeed(dict(tensors), str(folder))
+        else:
+            yield RawFeed([values for _, values in tensors], str(folder))
 
 
-def _read(path: Path) -> tuple[str, Array]:
+def _read_tensor(path: Path) -> tuple[str, Array]:
     try:
         stored = onnx.load_tensor_from_string(path.read_bytes())
         if stored.data_location == onnx.TensorProto.EXTERNAL:

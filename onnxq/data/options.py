@@ -37,19 +37,40 @@ class Data:
         for option_field in fields(self):
             if option_field.kw_only:
                 object.__setattr__(self, option_field.name, _plain(getattr(self, option_field.name)))
+        self._check_counts()
+        self._check_image_options()
+        self._check_text_options()
+        if isinstance(self.state, Mapping):
+            pairs = tuple(f"{name}={output}" for name, output in self.state.items())
+            object.__setattr__(self, "state", pairs)
+        if not all(_is_state_pair(pair) for pair in as_tuple(self.state)):
+            raise Error(f"state: got {self.state!r}, expected INPUT=OUTPUT, such as 'past.*=present.*'")
+
+    @property
+    def has_image_options(self) -> bool:
+        return self.bgr or any(value is not None for value in (self.preprocess, self.size, self.mean, self.std))
+
+    def _check_counts(self) -> None:
         for option in ("max_samples", "batch_size", "max_tokens"):
-            if (count := getattr(self, option)) is not None and (not isinstance(count, int) or count < 1):
+            count = getattr(self, option)
+            if count is not None and (not isinstance(count, int) or count < 1):
                 raise Error(f"{option}: got {count!r}, expected a whole number from 1 up")
+
+    def _check_image_options(self) -> None:
         if self.preprocess not in (None, *PREPROCESSING):
             raise Error(f"preprocess: got {self.preprocess!r}, expected one of {quoted(PREPROCESSING)}")
         sides = as_tuple(self.size)
         if len(sides) > 2 or not all(isinstance(side, int) and 0 < side <= _LARGEST_IMAGE_SIDE for side in sides):
             raise Error(f"size: got {self.size!r}, expected a side, or height and width, up to {_LARGEST_IMAGE_SIDE}")
-        for option, numbers in (("mean", as_tuple(self.mean)), ("std", as_tuple(self.std))):
+        for option in ("mean", "std"):
+            given = getattr(self, option)
+            numbers = as_tuple(given)
             if len(numbers) not in (0, 1, 3) or not all(isinstance(number, int | float) for number in numbers):
-                raise Error(f"{option}: got {getattr(self, option)!r}, expected one number, or one for each of R, G, B")
+                raise Error(f"{option}: got {given!r}, expected one number, or one for each of R, G, B")
         if 0 in as_tuple(self.std):
             raise Error(f"std: got {self.std!r}, expected numbers that are not zero")
+
+    def _check_text_options(self) -> None:
         if not isinstance(self.tokenizer, str | os.PathLike | None):
             raise Error(f"tokenizer: got {type(self.tokenizer).__name__}, expected the path of a tokenizer.json")
         columns = as_tuple(self.column)
@@ -57,24 +78,28 @@ class Data:
             raise Error(f"column: got {self.column!r}, expected the name of one column, or of two for pairs")
         for flag, value in (("--max-tokens", self.max_tokens), ("--column", columns)):
             if value and self.tokenizer is None:
-                raise Error(f"{flag} is about text, and got no --tokenizer. Drop it, or give the texts and that")
-        if isinstance(self.state, Mapping):
-            object.__setattr__(self, "state", tuple(f"{name}={output}" for name, output in self.state.items()))
-        if not all(isinstance(pair, str) and all(pair.partition("=")) for pair in as_tuple(self.state)):
-            raise Error(f"state: got {self.state!r}, expected INPUT=OUTPUT, such as 'past.*=present.*'")
+                raise Error(f"{flag} is about text, and got no --tokenizer. Drop it, or give texts and a --tokenizer")
 
-    @property
-    def has_image_options(self) -> bool:
-        return self.bgr or any(value is not None for value in (self.preprocess, self.size, self.mean, self.std))
+
+def _is_state_pair(pair: Any) -> bool:
+    """Whether it has the form "INPUT=OUTPUT"."""
+    if not isinstance(pair, str):
+        return False
+    name, _, output = pair.partition("=")
+    return bool(name and output)
 
 
 def _plain(value: Any) -> Any:
     """Python's own numbers in place of numpy's or torch's, also inside a list or a tuple."""
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(_plain(item) for item in value)
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
-    """An option that may be absent, one number or several, as a tuple."""
-    return () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)
+    """An option that may be absent, one value or several, as a tuple."""
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, list | tuple) else (value,)

@@ -2,9 +2,9 @@
 
 import operator
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import combinations_with_replacement, islice
+from itertools import combinations_with_replacement
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from onnxq.numerics.arrays import Array
 Ends = dict[str, tuple[list[int], list[int]]]
 """For each input, the least and the greatest of some integers: its axes' lengths, or its values."""
 RunShapes = tuple[tuple[str, tuple[int, ...]], ...]
-_LARGEST_RANK = 8
+"""The name and the shape of each input in one run."""
+_LARGEST_RANK = 8  # an input that sets a shape has no more values than this
 _MOST_RUN_SHAPES = 256
 
 
@@ -23,11 +24,11 @@ class DataProfile:
     """How many samples the data has, and the input shapes in it."""
 
     used: int = 0
-    """In the whole data, once that has been read to its end."""
+    """The number of samples in the whole data, once that has been read to its end."""
     left_over: int = 0
     """Samples at the end that do not fill the model's fixed batch."""
     lengths: Ends = field(default_factory=dict)
-    """Seen along each axis of each input."""
+    """The least and the greatest length along each axis of each input."""
     integers: Ends = field(default_factory=dict)
     """The values of each small integer input. TensorRT needs them where one sets a shape."""
     run_shapes: dict[RunShapes, None] = field(default_factory=dict)
@@ -35,13 +36,14 @@ class DataProfile:
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     """The least and the greatest value of each input."""
     checksums: set[int] = field(default_factory=set)
-    """Of the first two samples that differ."""
+    """Of the first samples, until two differ. Only one means that all samples are alike."""
 
     @staticmethod
     def between(shapes: Ends, integers: Ends | None = None) -> "DataProfile":
         """The profile whose `shapes` an earlier run recorded."""
-        runs = (tuple((name, tuple(ends[end])) for name, ends in sorted(shapes.items())) for end in (0, 1))
-        return DataProfile(lengths=dict(shapes), integers=dict(integers or {}), run_shapes=dict.fromkeys(runs))
+        least = tuple((name, tuple(shape)) for name, (shape, _) in sorted(shapes.items()))
+        most = tuple((name, tuple(shape)) for name, (_, shape) in sorted(shapes.items()))
+        return DataProfile(lengths=dict(shapes), integers=dict(integers or {}), run_shapes=dict.fromkeys([least, most]))
 
     @property
     def shapes(self) -> Ends:
@@ -50,56 +52,96 @@ class DataProfile:
         No run need have had them. A decoder's prompts have the most tokens and its steps the longest past, and its
         mask must then be as long as the two together.
         """
-        axes = [(name, axis) for name, (least, _) in self.lengths.items() for axis in range(len(least))]
-        whole = [run for run in map(dict, self.run_shapes) if all(len(run.get(x, ())) > axis for x, axis in axes)]
-        runs = np.array([[run[name][axis] for name, axis in axes] for run in whole], np.int64)
-        ends = np.array([[self.lengths[name][end][axis] for name, axis in axes] for end in (0, 1)], np.int64)
-        if len(whole) < 2 or all((runs == end).all(1).any() for end in ends):
+        runs = self._lengths_by_run()
+        least = [length for shape, _ in self.lengths.values() for length in shape]
+        most = [length for _, shape in self.lengths.values() for length in shape]
+        if len(runs) < 2 or (least in runs and most in runs):
             return self.lengths
-        least, most = (iter(end) for end in _fitted(runs, ends).tolist())
-        return {k: (list(islice(least, len(x))), list(islice(most, len(x)))) for k, (x, _) in self.lengths.items()}
+        least, most = _consistent_ends(np.array(runs, np.int64), np.array([least, most], np.int64)).tolist()
+        shapes = {}
+        start = 0
+        for name, (shape, _) in self.lengths.items():
+            end = start + len(shape)
+            shapes[name] = (least[start:end], most[start:end])
+            start = end
+        return shapes
 
     def note(self, batch: Batch) -> None:
+        """Take in one batch."""
         arrays = {name: values for name, values in batch.feed.items() if isinstance(values, np.ndarray)}
-        small = {k: x for k, x in arrays.items() if x.dtype.kind == "i" and x.size <= _LARGEST_RANK}
-        seen = DataProfile.between(
-            {name: (list(values.shape),) * 2 for name, values in arrays.items()},
-            {name: (values.reshape(-1).tolist(),) * 2 for name, values in small.items()},
-        )
-        numbers = {name: x for name, x in arrays.items() if x.dtype.kind in "biuf" and x.size}
+        numbers = {name: values for name, values in arrays.items() if values.dtype.kind in "biuf" and values.size}
+        shapes = {}
+        integers = {}
+        for name, values in arrays.items():
+            shapes[name] = (list(values.shape), list(values.shape))
+            if values.dtype.kind == "i" and values.size <= _LARGEST_RANK:
+                flat = values.reshape(-1).tolist()
+                integers[name] = (flat, flat)
+        seen = DataProfile.between(shapes, integers)
         seen.ranges = {name: (float(values.min()), float(values.max())) for name, values in numbers.items()}
         self.merge(seen)
-        for row in range(batch.count if len(self.checksums) < 2 else 0):
-            sample = (x[row] if x.shape[:1] == (batch.count,) else x for x in numbers.values())
-            self.checksums.add(zlib.crc32(b"".join(values.tobytes() for values in sample)))
+        if len(self.checksums) < 2:
+            self.checksums.update(_checksum(numbers.values(), row, batch.count) for row in range(batch.count))
 
     def merge(self, other: "DataProfile") -> None:
-        self.used, self.left_over = max(self.used, other.used), max(self.left_over, other.left_over)
-        self.lengths, self.integers = _widened(self.lengths, other.lengths), _widened(self.integers, other.integers)
+        """Take in the profile of another share of the same data."""
+        self.used = max(self.used, other.used)
+        self.left_over = max(self.left_over, other.left_over)
+        self.lengths = _widened(self.lengths, other.lengths)
+        self.integers = _widened(self.integers, other.integers)
         if len(self.run_shapes) < _MOST_RUN_SHAPES:
             self.run_shapes |= other.run_shapes
         for name, ends in other.ranges.items():
             both = (*ends, *self.ranges.get(name, ()))
-            self.ranges[name] = min(both), max(both)
+            self.ranges[name] = (min(both), max(both))
         self.checksums |= other.checksums
+
+    def _lengths_by_run(self) -> list[list[int]]:
+        """For each recorded run that has them all, the lengths of all the inputs' axes in one list."""
+        axes = [(name, axis) for name, (least, _) in self.lengths.items() for axis in range(len(least))]
+        runs = []
+        for run_shapes in self.run_shapes:
+            shapes = dict(run_shapes)
+            if all(axis < len(shapes.get(name, ())) for name, axis in axes):
+                runs.append([shapes[name][axis] for name, axis in axes])
+        return runs
+
+
+def _checksum(inputs: Iterable[Array], row: int, row_count: int) -> int:
+    """The checksum of one sample of a batch. An input with no row for each sample counts whole."""
+    content = []
+    for values in inputs:
+        has_rows = values.ndim > 0 and len(values) == row_count
+        own = values[row] if has_rows else values
+        content.append(own.tobytes())
+    return zlib.crc32(b"".join(content))
 
 
 def _widened(known: Ends, new: Mapping[str, tuple[list[int], list[int]]]) -> Ends:
     result = dict(known)
     for name, (least, most) in new.items():
-        before = known.get(name, (least, most))
-        result[name] = list(map(min, before[0], least)), list(map(max, before[1], most))
+        known_least, known_most = known.get(name, (least, most))
+        result[name] = (list(map(min, known_least, least)), list(map(max, known_most, most)))
     return result
 
 
-def _fitted(runs: Array, ends: Array) -> Array:
-    """The ends, where each axis that is the sum or the product of two others in every run is that at the ends too."""
-    columns, firsts, kinds = np.unique(runs, axis=1, return_index=True, return_inverse=True)
-    varying, fitted = np.flatnonzero(np.ptp(columns, axis=0)), ends.copy()
+def _consistent_ends(runs: Array, ends: Array) -> Array:
+    """The ends, changed so that an axis that is the sum or the product of two others in every run is so there too.
+
+    Both arrays have a column for each axis. `runs` has a row for each run, and `ends` the least and the greatest.
+    """
+    # Axes that are equal in every run form one group.
+    lengths, first_axis, group_of_axis = np.unique(runs, axis=1, return_index=True, return_inverse=True)
+    group_of_axis = group_of_axis.reshape(-1)
+    group_ends = ends[:, first_axis]
+    varying = np.flatnonzero(np.ptp(lengths, axis=0))
+    consistent = ends.copy()
     for first, second in combinations_with_replacement(varying, 2):
         for combine in (operator.add, operator.mul):
-            combined = combine(columns[:, first], columns[:, second])
-            for kind in varying[(columns[:, varying] == combined[:, None]).all(0)]:
-                if kind not in (first, second):
-                    fitted[:, kinds.reshape(-1) == kind] = combine(ends[:, firsts[[first]]], ends[:, firsts[[second]]])
-    return fitted
+            combined = combine(lengths[:, first], lengths[:, second])
+            always_equal = (lengths[:, varying] == combined[:, None]).all(axis=0)
+            for group in varying[always_equal]:
+                if group not in (first, second):
+                    combined_ends = combine(group_ends[:, first], group_ends[:, second])
+                    consistent[:, group_of_axis == group] = combined_ends[:, None]
+    return consistent

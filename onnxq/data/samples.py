@@ -1,9 +1,13 @@
-"""A source of samples as a stream of feeds that a model can run."""
+"""A source of samples as a stream of batches that a model can run.
+
+A *run* is the least that the model takes at once: one sample, or as many as its fixed batch size. Runs are numbered
+from 0, and are the unit in which data is selected, shared out and set aside.
+"""
 
 import math
 import random
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,78 +16,131 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxq.data.base import Kind, Source
 from onnxq.data.batch import Batch, can_join, joinable_groups, joined
 from onnxq.data.disk_cache import DiskCache
 from onnxq.data.fitting import InputValues, input_values
+from onnxq.data.guessing import possible_images
 from onnxq.data.layout import RowTest, SampleLayout
 from onnxq.data.options import Data
 from onnxq.data.profile import DataProfile
-from onnxq.data.sources import Source, open_source
+from onnxq.data.sources import open_source
 from onnxq.errors import Error
 from onnxq.graph.ir import Tensor, Variable
 
 FEW = 8
+"""How many samples `Samples.few` gives."""
+_ALL_RUNS = range(2**62)
+
+Reopen = Callable[[Data], "Samples"]
 
 
 @dataclass(frozen=True)
 class Selection:
     """Some of the runs, by their number, in rising order. The others are never read."""
 
-    only: Sequence[int] = range(2**62)
+    only: Sequence[int] = _ALL_RUNS
     without: Collection[int] = ()
 
     def __contains__(self, run: int) -> bool:
         return run in self.only and run not in self.without
 
+    @property
+    def last(self) -> int:
+        """No run after this one is selected."""
+        return self.only[-1]
+
     def split(self, index: int, count: int) -> "Selection":
+        """One of `count` shares that together make up the selection."""
         return Selection(self.only[index::count], self.without)
 
 
 def spread(total: int, count: int, seed: int = 0) -> list[int]:
-    """`count` of the numbers under `total`: one from each of as many equal stretches.
+    """A stratified sample of `count` numbers under `total`: one from each of as many equal stretches.
 
-    Each has another place in its stretch, so that neither the order of the data nor a period in it decides.
+    Each has another offset in its stretch, so that neither sorted nor periodic data biases the choice.
     """
-    generator, edges = np.random.default_rng(seed), np.linspace(0, total, min(count, total) + 1).astype(int)
-    places = (generator.permutation(len(edges) - 1) + generator.random(len(edges) - 1)) / max(len(edges) - 1, 1)
-    return (edges[:-1] + (places * np.diff(edges)).astype(int)).tolist()
+    generator = np.random.default_rng(seed)
+    stretches = min(count, total)
+    edges = np.linspace(0, total, stretches + 1).astype(int)
+    fractions = (generator.permutation(stretches) + generator.random(stretches)) / max(stretches, 1)
+    offsets = (fractions * np.diff(edges)).astype(int)
+    return (edges[:-1] + offsets).tolist()
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A part of a raw feed that has not been read yet: one row of a batch, or all that one run takes."""
+
+    count: int
+    """How many samples it holds."""
+    is_row: bool
+    load: Callable[[], Batch]
 
 
 class Samples:
-    """Iterates over the smallest batches that the model takes: one sample, or its fixed batch size.
+    """Iterates over the runs, each as one batch. `runtime.opening.open_samples` makes it.
 
-    With `repeated`, a source that can be read only once is copied to a temporary file on the way.
+    With `repeated`, a source that can be read only once is copied to a temporary file on the way. `reopen` opens the
+    same data in another process, and is given only if that takes the whole model.
     """
 
     def __init__(
-        self, data: Data, source: Source, inputs: Sequence[Tensor], row_test: RowTest | bool, repeated: bool
+        self,
+        data: Data,
+        source: Source,
+        inputs: Sequence[Tensor],
+        *,
+        row_test: RowTest | bool,
+        repeated: bool,
+        state: Mapping[str, str] | None = None,
+        reopen: Reopen | None = None,
     ) -> None:
-        self.data, self._source, self._inputs = data, source, inputs
-        self.state: dict[str, str] = {}
+        self.data = data
+        self.kind: Kind = source.kind
+        self.mask = source.mask
+        """The input that the source declares to be 0 at padding. Arrays declare none."""
+        self.state = dict(state or {})
         """The inputs that are fed from the step before, each with its output."""
-        self.reopen: Callable[[Data], Samples] | None = None
-        """What opens them in another process, where that needs the whole model."""
-        self._layout = SampleLayout(row_test, joins=(self.data.batch_size or 1) > 1)
-        self._cache = DiskCache(self._read(Selection())) if repeated and not self._source.repeats else None
-        self.can_repeat = repeated or self._source.repeats
-        self.files, self.holds_images = self._source.files, self._source.holds_images
+        self.can_repeat = repeated or source.repeats
+        self.files = source.files
         self.notes = source.notes
         """What was chosen or skipped in reading them."""
         self.cut_texts = source.cut_texts
         self.unknown_tokens = source.unknown_tokens
         self.profile = DataProfile()
+        """It grows as the samples are read."""
+
+        self._source = source
+        self._inputs = inputs
+        self._reopen = reopen
+        self._layout = SampleLayout(row_test, joins=(data.batch_size or 1) > 1)
         self._peeked: Iterator[Batch] | None = None
         self._run_count: int | None = None
-        self._kept: list[Batch] = []
+        self._reservoir: list[Batch] = []
+        self._cache: DiskCache[Batch] | None = None
+        if repeated and not source.repeats:
+            self._cache = DiskCache(self._read(Selection()))
 
     def __iter__(self) -> Iterator[Batch]:
         return self.selected(Selection())
 
+    @property
+    def holds_images(self) -> bool:
+        return self.kind == "images"
+
+    def image_inputs(self, batch: Batch) -> list[str]:
+        """The inputs that hold a batch of images, whether those came as image files or as arrays."""
+        if self.kind not in ("images", "arrays"):
+            return []
+        return possible_images(batch.feed)
+
     def peek(self, samples: int) -> list[Batch]:
         """The first few samples. The next pass starts with them, so a source that cannot repeat loses none."""
         stream = iter(self)
-        head = [next(stream)]
-        head += islice(stream, max(samples // head[0].count - 1, 0))
+        first = next(stream)
+        more_runs = max(samples // first.count - 1, 0)
+        head = [first, *islice(stream, more_runs)]
         self._peeked = chain(head, stream)
         return head
 
@@ -92,7 +149,7 @@ class Samples:
         if self._cache is not None:
             self._cache.filled()
         elif self._run_count is None:
-            deque(self._read(Selection(without=range(2**62))), maxlen=0)
+            _exhaust(self._read(Selection(without=_ALL_RUNS)))
         assert self._run_count is not None
         return self._run_count
 
@@ -101,21 +158,25 @@ class Samples:
         return self.run_count()
 
     def few(self) -> Iterable[Batch]:
-        """A few samples from all over the data. A stream keeps them as it goes by, so there call it after the pass."""
+        """A few samples from all over the data. For a source that is read only once, call it after that pass."""
         if self.can_repeat:
             total = self.run_count()
-            return self.selected(Selection(spread(total, max(FEW * total // self.profile.used, 1))))
+            wanted_runs = max(FEW * total // self.profile.used, 1)
+            return self.selected(Selection(spread(total, wanted_runs)))
         if self._peeked is not None:
-            deque(self.selected(Selection()), maxlen=0)
-        return sorted(self._kept, key=lambda batch: batch.first)
+            _exhaust(self)
+        return sorted(self._reservoir, key=lambda batch: batch.first)
 
     def selected(self, selection: Selection) -> Iterator[Batch]:
+        """The batches of some runs."""
         if self._peeked is not None and selection == Selection():
-            stream, self._peeked = self._peeked, None
+            stream = self._peeked
+            self._peeked = None
             return stream
         if self._cache is None:
             return self._read(selection)
-        return (batch for run, batch in enumerate(islice(self._cache, selection.only[-1] + 1)) if run in selection)
+        batches = islice(self._cache, selection.last + 1)
+        return (batch for run, batch in enumerate(batches) if run in selection)
 
     def batched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Join neighbours of one shape, up to the batch size that the user asked for."""
@@ -126,68 +187,107 @@ class Samples:
 
     def opener(self, data: Data) -> Callable[[], "Samples"]:
         """A function that opens the same samples in another process, if possible without the whole model."""
-        if self.reopen is not None:
-            return partial(self.reopen, replace(data, tokenizer=data.tokenizer and Path(data.tokenizer).absolute()))
-        inputs = [Variable(tensor.name, tensor.dtype, tensor.shape) for tensor in self._inputs]
-        for twin, tensor in zip(inputs, self._inputs, strict=True):
-            twin.declared = tensor.declared
-        ignored = [path.absolute() for path in self._source.ignored]
-        return partial(_reopened, data, inputs, self._layout.rows_are_samples is True, ignored)
+        if self._reopen is not None:
+            if data.tokenizer:
+                data = replace(data, tokenizer=Path(data.tokenizer).absolute())
+            return partial(self._reopen, data)
+        return partial(
+            _reopened,
+            data,
+            inputs=[_without_graph(tensor) for tensor in self._inputs],
+            ignored=[path.absolute() for path in self._source.ignored],
+            rows_are_samples=self._layout.rows_are_samples is True,
+        )
 
     def _read(self, selection: Selection) -> Iterator[Batch]:
-        used = run = rows_read = 0
-        waiting: list[Batch] = []
-        for count, is_row, load in self._loaders():
-            rows_read += 1
-            if run in selection:  # a reader may fill the same array again for the next sample
-                waiting.append(load() if self._source.repeats else deepcopy(load()))
+        """One pass over the source. A pass that reaches the end records how many samples and runs there are."""
+        used = 0
+        run = 0
+        pieces_in_run = 0
+        loaded: list[Batch] = []
+        for piece in self._pieces():
+            pieces_in_run += 1
+            if run in selection:
+                loaded.append(self._load(piece))
             # A fixed batch may be filled from several files.
-            if not is_row or rows_read >= self._layout.fixed_batch:
-                if not all(can_join(waiting[0], other) for other in waiting[1:]):
-                    raise Error(f"{waiting[-1].label}: got samples that differ in shape, expected {rows_read} alike")
-                if waiting:
-                    batch = joined(waiting)
-                    self.profile.note(batch)
-                    self._keep(batch, run)
-                    yield batch
-                used, run, rows_read, waiting = used + rows_read * count, run + 1, 0, []
-                if run > selection.only[-1]:
+            if not piece.is_row or pieces_in_run >= self._layout.fixed_batch:
+                if loaded:
+                    yield self._finish_run(loaded, run)
+                used += pieces_in_run * piece.count
+                run += 1
+                pieces_in_run = 0
+                loaded = []
+                if run > selection.last:
                     return
-            if used + rows_read >= (self.data.max_samples or math.inf):
+            if used + pieces_in_run >= (self.data.max_samples or math.inf):
                 break
-        self.profile.used, self.profile.left_over, self._run_count = used, rows_read, run
+        self.profile.used = used
+        self.profile.left_over = pieces_in_run
+        self._run_count = run
         if not used:
-            raise Error(
-                f"data: got {rows_read} samples, expected at least {self._layout.fixed_batch}, the model's batch size"
-            )
+            needed = self._layout.fixed_batch
+            raise Error(f"data: got {pieces_in_run} samples, expected at least {needed}, the model's batch size")
 
-    def _keep(self, batch: Batch, run: int) -> None:
-        """Reservoir sampling, for `few`."""
-        if not self.can_repeat:
-            if len(self._kept) < max(FEW // batch.count, 1):
-                self._kept.append(batch)
-            elif (slot := random.Random(run).randrange(run + 1)) < len(self._kept):
-                self._kept[slot] = batch
-
-    def _loaders(self) -> Iterator[tuple[int, bool, Callable[[], Batch]]]:
-        """For each row or feed: its samples, whether it is one row of a batch, and a function that reads it."""
-        first = 0
+    def _pieces(self) -> Iterator[_Piece]:
+        first_sample = 0
         for raw in self._source.feeds():
             columns, passed_on = input_values(raw, self._inputs)
-            cut, runs = self._layout.cuts(columns, raw.is_stack, first)
-            joinable = all(column.extra_axes <= 0 for column, _ in cut.values()) and not passed_on
-            count = 1 if joinable or not cut else max(n for _, n in cut.values())
-            for run in range(runs):
-                rows = {name: slice(run * n, (run + 1) * n) for name, (_, n) in cut.items()}
-                batch = Batch(passed_on, count, first, raw.origin, tuple(cut) if joinable else ())
-                yield count, bool(batch.stacked), partial(_loaded, columns, rows, batch)
-                first += count
+            division = self._layout.divide(columns, is_stack=raw.is_stack, first_sample=first_sample)
+            is_joinable = not passed_on and all(cut.column.extra_axes <= 0 for cut in division.cuts)
+            if is_joinable:
+                count = 1
+                stacked = tuple(cut.column.name for cut in division.cuts)
+            else:
+                count = max((cut.rows for cut in division.cuts), default=1)
+                stacked = ()
+            for index in range(division.pieces):
+                unfilled = Batch(passed_on, count, first_sample, raw.origin, stacked)
+                load = partial(_filled, unfilled, columns, division.rows_of(index))
+                yield _Piece(count, is_row=bool(stacked), load=load)
+                first_sample += count
+
+    def _load(self, piece: _Piece) -> Batch:
+        if self._source.repeats:
+            return piece.load()
+        return deepcopy(piece.load())  # a calibration reader may fill the same array again for the next sample
+
+    def _finish_run(self, rows: list[Batch], run: int) -> Batch:
+        """Join the rows of one run, and record it."""
+        if not all(can_join(rows[0], row) for row in rows[1:]):
+            raise Error(f"{rows[-1].label}: got samples that differ in shape, expected {len(rows)} alike")
+        batch = joined(rows)
+        self.profile.note(batch)
+        if not self.can_repeat:
+            self._offer_to_reservoir(batch, run)
+        return batch
+
+    def _offer_to_reservoir(self, batch: Batch, run: int) -> None:
+        """Reservoir sampling, so that `few` has samples from all over a source that is read only once."""
+        if len(self._reservoir) < max(FEW // batch.count, 1):
+            self._reservoir.append(batch)
+            return
+        slot = random.Random(run).randrange(run + 1)
+        if slot < len(self._reservoir):
+            self._reservoir[slot] = batch
 
 
-def _reopened(data: Data, inputs: Sequence[Tensor], rows_are_samples: bool, ignored: Sequence[Path]) -> Samples:
-    return Samples(data, open_source(data, inputs, ignored), inputs, rows_are_samples, False)
-
-
-def _loaded(columns: list[InputValues], rows: dict[str, slice], batch: Batch) -> Batch:
-    feed = {column.tensor.name: column.take(rows.get(column.tensor.name), batch.first) for column in columns}
+def _filled(batch: Batch, columns: Sequence[InputValues], rows: Mapping[str, slice]) -> Batch:
+    """The batch with its tensors read. An input that has no entry in `rows` is taken whole."""
+    feed = {column.name: column.take(rows.get(column.name), batch.first) for column in columns}
     return replace(batch, feed=feed | batch.feed)
+
+
+def _without_graph(tensor: Tensor) -> Variable:
+    """A copy of an input that can be pickled without the model."""
+    copy = Variable(tensor.name, tensor.dtype, tensor.shape)
+    copy.declared = tensor.declared
+    return copy
+
+
+def _reopened(data: Data, inputs: Sequence[Tensor], ignored: Sequence[Path], rows_are_samples: bool) -> Samples:
+    source = open_source(data, inputs, ignored)
+    return Samples(data, source, inputs, row_test=rows_are_samples, repeated=False)
+
+
+def _exhaust(batches: Iterable[Batch]) -> None:
+    deque(batches, maxlen=0)

@@ -4,7 +4,7 @@ It may as well be time. The user's own rows cannot tell: a recurrent layer gives
 up or not. So the model runs on two rows that are made to differ, apart and together.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from onnxq.runtime.session import Runtime
 
 Feed = dict[str, Any]
 
-_ORDER = (0, 1, 0)  # each row comes both before and after the other
 _NOISE_LEVELS = (1.0, 255.0, 1 / 255)  # a model may ignore one level, and saturate on another
 _ROUNDING = 1e-5  # of an output's magnitude: so much may differ between two orders of summing
 _TOLERANCE = 1e-3  # of an output's magnitude
@@ -34,12 +33,21 @@ def rows_are_samples(model: Model, runtime: Runtime, feed: Feed, names: Sequence
     as feeding a file whole is never wrong.
     """
     probe = _Probe(model, runtime, names)
+    index_inputs = [name for name in names if _is_index(feed[name])]
     for first, second in _row_pairs(feed, names):
-        others = [second, *(first | {name: _other_integers(first[name])} for name in names if _is_index(feed[name]))]
-        verdicts = {probe.keeps_apart(first, other) for other in others} - {None}
-        if verdicts:
-            return verdicts == {True}
+        partners = [second]
+        for name in index_inputs:
+            partners.append(first | {name: _other_integers(first[name])})
+        verdict = _overall(probe.keeps_apart(first, partner) for partner in partners)
+        if verdict is not None:
+            return verdict
     return False
+
+
+def _overall(verdicts: Iterable[bool | None]) -> bool | None:
+    """Whether all the tests that showed anything said yes, or None if none showed anything."""
+    shown = [verdict for verdict in verdicts if verdict is not None]
+    return all(shown) if shown else None
 
 
 class _Probe:
@@ -49,54 +57,74 @@ class _Probe:
         model = model.copy()
         for tensor in _floats_behind_other_outputs(model):
             tap(model, tensor, model.graph)
-        self._names, self._outputs = names, [tensor.name for tensor in model.graph.outputs]
-        mixing = [(node.inputs[0], axes) for node in model.graph.nodes if (axes := _mixed_axes(node))]
-        self._mixed_axes = {tap_shape(model, tensor): axes for tensor, axes in mixing}
-        self._session = runtime.open(model, optimized=False)
+        self._names = names
+        self._outputs = [tensor.name for tensor in model.graph.outputs]
+        self._mixed_axes: dict[str, slice] = {}
+        """For each added output, which is the shape of a node's input: the axes that the node mixes along."""
+        for node in list(model.graph.nodes):
+            axes = _mixed_axes(node)
+            if axes is not None:
+                self._mixed_axes[tap_shape(model, node.inputs[0])] = axes
+        self._runner = runtime.open(model, optimized=False)
 
-    def keeps_apart(self, *rows: Feed) -> bool | None:
-        """Whether two rows give together what they give apart. None where these two cannot show it."""
-        together = rows[0] | {name: np.concatenate([rows[index][name] for index in _ORDER]) for name in self._names}
+    def keeps_apart(self, first_row: Feed, second_row: Feed) -> bool | None:
+        """Whether two rows give together what they give apart. None if these two cannot show it."""
+        joined = {name: _interleaved(first_row[name], second_row[name], axis=0) for name in self._names}
         try:
-            whole = self._session.run(together)
+            together = self._runner.run(first_row | joined)
         except (Error, MemoryError):  # made-up values may be out of range
             return None
         try:
-            first, second = (self._session.run(row) for row in rows)
+            first = self._runner.run(first_row)
+            second = self._runner.run(second_row)
         except Error:
             return False
         # A fast-decaying state or a dilated kernel hardly shows in the values of three rows, but it does in the shapes.
-        if any((whole[name][axes] != first[name][axes]).any() for name, axes in self._mixed_axes.items()):
-            return False
-        verdicts = {_is_join(whole[name], first[name], second[name]) for name in self._outputs} - {None}
-        return verdicts == {True} if verdicts else None
+        for name, axes in self._mixed_axes.items():
+            if (together[name][axes] != first[name][axes]).any():
+                return False
+        return _overall(_is_join(together[name], first[name], second[name]) for name in self._outputs)
+
+
+def _interleaved(first: Array, second: Array, axis: int) -> Array:
+    """Three rows, so that each of the two comes both before and after the other."""
+    return np.concatenate([first, second, first], axis)
 
 
 def _mixed_axes(node: Node) -> slice | None:
     """The axes of its first input along which a node carries values from one position to another."""
     if node.kind in RECURRENT_OPS:
-        time = node.attrs.get("layout", 0)
+        time = node.attrs.get("layout", 0)  # layout 1 puts the batch first
         return slice(time, time + 1)
     return slice(2, None) if node.kind in _WINDOW_OPS else None
 
 
-def _floats_behind_other_outputs(model: Model) -> Collection[Tensor]:
+def _floats_behind_other_outputs(model: Model) -> list[Tensor]:
     """The last float tensors before outputs such as class indices, which stay the same under most changes."""
-    pending = [tensor for tensor in model.graph.outputs if tensor.dtype is None or tensor.dtype.kind != "f"]
-    types = inferred_types(model) if pending else {}
-    found: dict[Tensor, None] = {}
+    pending = [tensor for tensor in model.graph.outputs if not _is_float(tensor.dtype)]
+    if not pending:
+        return []
+    types = inferred_types(model)
+    found = []
     seen = set(pending)
     while pending:
         node = pending.pop().producer
-        for tensor in node.inputs if node is not None and node.kind not in ("Shape", "Size") else ():
-            if tensor not in seen and tensor.producer is not None:
-                seen.add(tensor)
-                dtype = types.get(tensor, (None,))[0]
-                if dtype is not None and dtype.kind == "f":
-                    found[tensor] = None
-                else:
-                    pending.append(tensor)
+        if node is None or node.kind in ("Shape", "Size"):
+            continue
+        for tensor in node.inputs:
+            if tensor in seen or tensor.producer is None:
+                continue
+            seen.add(tensor)
+            dtype = types[tensor][0] if tensor in types else None
+            if _is_float(dtype):
+                found.append(tensor)
+            else:
+                pending.append(tensor)
     return found
+
+
+def _is_float(dtype: np.dtype[Any] | None) -> bool:
+    return dtype is not None and dtype.kind == "f"
 
 
 def _row_pairs(feed: Feed, names: Sequence[str]) -> Iterator[tuple[Feed, Feed]]:
@@ -105,15 +133,19 @@ def _row_pairs(feed: Feed, names: Sequence[str]) -> Iterator[tuple[Feed, Feed]]:
 
     def noise(like: Array, level: float) -> Array:
         # Positive, so that a logarithm or a root of it is finite.
-        return np.asarray(random.random(like.shape) * (level if like.dtype.kind == "f" else 127), like.dtype)
+        peak = level if like.dtype.kind == "f" else 127
+        return np.asarray(random.random(like.shape) * peak, like.dtype)
 
-    first, last = (feed | {name: feed[name][row] for name in names} for row in (slice(1), slice(-1, None)))
+    first = feed | {name: feed[name][:1] for name in names}
+    last = feed | {name: feed[name][-1:] for name in names}
     signals = [name for name in names if feed[name].dtype.kind in "fiu" and not _is_index(feed[name])]
     # A gain or a gate of zero would hide what the rows do.
     zeros = [name for name, values in feed.items() if values.dtype.kind == "f" and not values.any()]
-    for level in _NOISE_LEVELS if signals else ():
-        loud = first | {name: noise(first[name], level) for name in (*zeros, *signals)}
-        yield loud, loud | {name: noise(first[name], level / 4) for name in signals}
+    if signals:
+        for level in _NOISE_LEVELS:
+            loud = first | {name: noise(first[name], level) for name in (*zeros, *signals)}
+            quiet = loud | {name: noise(first[name], level / 4) for name in signals}
+            yield loud, quiet
     yield first, last
 
 
@@ -130,22 +162,43 @@ def _other_integers(row: Array) -> Array:
     return changed.reshape(row.shape)
 
 
-def _is_join(whole: Any, first: Any, second: Any) -> bool | None:
-    """Whether an output is the two rows' outputs put together. None where it is, but they are alike."""
-    if not isinstance(whole, np.ndarray):
+def _is_join(together: Any, first: Any, second: Any) -> bool | None:
+    """Whether an output for both rows is just the rows' own outputs. None if it is, but they are too alike to tell."""
+    if not isinstance(together, np.ndarray):
         return None
-    if first.shape != second.shape or first.ndim != whole.ndim:
+    if first.shape != second.shape or first.ndim != together.ndim:
         return False
-    grown = [axis for axis in range(whole.ndim) if whole.shape[axis] != first.shape[axis]]
+    grown_axes = [axis for axis in range(together.ndim) if together.shape[axis] != first.shape[axis]]
     # An output with no batch axis must be the same for each row: it may be a constant, but no sum over the rows.
-    expected = [np.concatenate([(first, second)[index] for index in _ORDER], grown[0])] if grown else [first, second]
-    if expected[0].shape != whole.shape:
+    expected = [_interleaved(first, second, grown_axes[0])] if grown_axes else [first, second]
+    if expected[0].shape != together.shape:
         return False
-    if whole.dtype.kind != "f":
+
+    if together.dtype.kind == "f":
+        reaction, slack = _reaction_and_slack(first, second, _precision(together))
+        with np.errstate(all="ignore"):
+            matches = all(
+                np.allclose(values, together, rtol=_precision(together), atol=slack, equal_nan=True)
+                for values in expected
+            )
+        rows_differ = reaction > 10 * slack
+    else:
         # Rounding can tip a near tie in a large map of classes.
-        if any(np.count_nonzero(values != whole) > _TOLERANCE * whole.size for values in expected):
-            return False
-        return True if grown and (first != second).any() else None
+        most_mismatches = _TOLERANCE * together.size
+        matches = all(np.count_nonzero(values != together) <= most_mismatches for values in expected)
+        rows_differ = (first != second).any()
+    if not matches:
+        return False
+    return True if grown_axes and rows_differ else None
+
+
+def _precision(values: Array) -> float:
+    """The relative error that rounding alone explains."""
+    return max(_ROUNDING, 2 * float(np.finfo(values.dtype).eps))
+
+
+def _reaction_and_slack(first: Array, second: Array, precision: float) -> tuple[float, float]:
+    """How far two rows' outputs are apart, and how large an error is no sign that one row affects the other."""
     with np.errstate(all="ignore"):
         change = np.abs(first - second)
         # Only values that react set the magnitude, as masked logits would dwarf them.
@@ -153,8 +206,5 @@ def _is_join(whole: Any, first: Any, second: Any) -> bool | None:
         reaction = float(change.max(initial=0, where=reacting))
         counted = reacting if reaction else np.isfinite(change)
         magnitude = float(np.maximum(np.abs(first), np.abs(second)).max(initial=0, where=counted))
-        precision = max(_ROUNDING, 2 * float(np.finfo(whole.dtype).eps))
-        slack = max(precision * magnitude, min(_TOLERANCE * magnitude, _LEAK * reaction))
-        if not all(np.allclose(values, whole, precision, slack, equal_nan=True) for values in expected):
-            return False
-    return True if grown and reaction > 10 * slack else None
+    tolerated = min(_TOLERANCE * magnitude, _LEAK * reaction)
+    return reaction, max(precision * magnitude, tolerated)

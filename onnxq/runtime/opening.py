@@ -1,112 +1,93 @@
-"""Opening the user's data for one model."""
+"""Opening the user's data for one model. It lies in `runtime` because fitting data to a model may need a run of it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from onnxq.data.base import ModelAccess, Source
 from onnxq.data.batch import RawFeed
-from onnxq.data.decoding import decoder_inputs
-from onnxq.data.numpy_files import LABELS_KEY
 from onnxq.data.options import Data, as_tuple
-from onnxq.data.samples import Samples
-from onnxq.data.sources import Source, open_source
-from onnxq.data.text import open_texts
-from onnxq.data.token_inputs import TokenInputs
-from onnxq.errors import Error, quoted
+from onnxq.data.samples import Reopen, Samples
+from onnxq.data.sources import open_source
+from onnxq.data.state import State, state_for_feed
+from onnxq.errors import Error
 from onnxq.graph.ir import Model
-from onnxq.graph.state import likely_state, named_state
+from onnxq.graph.state import named_state
 from onnxq.runtime.batch_axis import rows_are_samples
 from onnxq.runtime.session import Runtime
-from onnxq.runtime.stepping import State, SteppedSamples
+from onnxq.runtime.stepping import SteppedSamples
 
 
 def open_samples(data: Any, model: Model, runtime: Runtime, repeated: bool, ignored: Sequence[Path] = ()) -> Samples:
-    """The user's data, fitted to a model's inputs. Where it leaves out the model's state, that is made."""
-    data = data if isinstance(data, Data) else Data(data)
+    """The user's data, fitted to a model's inputs. If the data leaves out the model's state, FP32 runs to make it.
+
+    `repeated` says that the samples will be read more than once. `ignored` are files, such as the labels, that may lie
+    in a folder of samples.
+    """
+    if not isinstance(data, Data):
+        data = Data(data)
     named = named_state(model, as_tuple(data.state))
-    if data.tokenizer is None:
-        source, state = _open_arrays(data, model, named, ignored)
-    else:
-        source, state = _open_texts(data, model, named, runtime)
-    if data.has_image_options and not source.holds_images:
+    access = ModelAccess(model, named, accepts=_trial(model, runtime))
+    source = open_source(data, model.graph.inputs, ignored, access)
+    needs_whole_model = source.state is not None
+    source, state = _find_state(source, model, named)
+    if data.has_image_options and source.kind != "images":
         raise Error(
             "data: got --preprocess, --size, --mean, --std or --bgr, expected those only with a folder of images"
         )
-    samples = _samples(data, source, state, model, runtime, repeated)
-    if state.pairs or data.tokenizer is not None:
-        samples.reopen = partial(open_samples, model=model, runtime=runtime, repeated=False, ignored=ignored)
-    return samples
+    reopen = None
+    if needs_whole_model or state.pairs:
+        reopen = partial(open_samples, model=model, runtime=runtime, repeated=False, ignored=ignored)
+    return _samples(data, source, state, model, runtime, repeated=repeated, reopen=reopen)
 
 
-def _samples(data: Data, source: Source, state: State, model: Model, runtime: Runtime, repeated: bool) -> Samples:
-    if state.pairs:
-        return SteppedSamples(data, source, model, runtime, state)
-    return Samples(data, source, model.graph.inputs, partial(rows_are_samples, model, runtime), repeated)
-
-
-def _open_arrays(data: Data, model: Model, named: dict[str, str], ignored: Sequence[Path]) -> tuple[Source, State]:
-    source = open_source(data, model.graph.inputs, ignored)
-    may_have_state = len(model.graph.inputs) > 1 and len(model.graph.outputs) > 1 and not source.holds_images
+def _find_state(source: Source, model: Model, named: Mapping[str, str]) -> tuple[Source, State]:
+    """The model's state. Finding it may read the first feed, so a source that still starts with that comes too."""
+    if source.state is not None:
+        return source, source.state
+    has_several_of_each = len(model.graph.inputs) > 1 and len(model.graph.outputs) > 1
+    may_have_state = has_several_of_each and source.kind != "images"
     if not named and not may_have_state:
-        return source, State({})
+        return source, State()
     feeds = source.feeds()
     head = list(islice(feeds, 1))
     if not source.repeats:
         source = replace(source, feeds=partial(chain, head, feeds))
-    return source, _state_for(head[0], model, named) if head else State({})
+    if not head:
+        return source, State()
+    return source, state_for_feed(head[0], model, named)
 
 
-def _state_for(raw: RawFeed, model: Model, named: dict[str, str]) -> State:
-    """The state that a feed lacks, and the inputs to make from its ids if it has any."""
-    unpaired = [tensor for tensor in model.graph.inputs if tensor.name not in named]
-    given = raw.values
-    if not isinstance(given, Mapping):
-        given = {tensor.name: values for tensor, values in zip(unpaired, given, strict=False)}
-    if both := [name for name in named if name in given]:
-        raise Error(f"{raw.origin}: got {quoted(both, 3)}, which --state would make. Drop it from the data, or --state")
-    tokens = TokenInputs.among(unpaired)
-    if tokens is not None and tokens.ids.name not in given:
-        tokens = None
-    missing = [x for x in (tokens.others(unpaired) if tokens else unpaired) if x.name not in given]
-    # A key that is no input is more likely misspelt than spare, and gets that message later.
-    is_misspelt = not set(given) <= {LABELS_KEY, *(tensor.name for tensor in unpaired)}
-    pairs = named if is_misspelt else named | likely_state(model, missing, named.values())
-    if not pairs:
-        return State({})
-    _require_paired([tensor.name for tensor in missing], pairs, raw.origin)
-    stepped = [tensor for tensor in unpaired if tensor.name not in pairs]
-    return State(pairs, decoder_inputs(tokens, stepped, given) if tokens else None)
+def _samples(
+    data: Data,
+    source: Source,
+    state: State,
+    model: Model,
+    runtime: Runtime,
+    *,
+    repeated: bool,
+    reopen: Reopen | None,
+) -> Samples:
+    if state.pairs:
+        return SteppedSamples(data, source, model, runtime, state, reopen=reopen)
+    row_test = partial(rows_are_samples, model, runtime)
+    return Samples(data, source, model.graph.inputs, row_test=row_test, repeated=repeated, reopen=reopen)
 
 
-def _open_texts(data: Data, model: Model, named: dict[str, str], runtime: Runtime) -> tuple[Source, State]:
-    unpaired = [tensor for tensor in model.graph.inputs if tensor.name not in named]
-    if (tokens := TokenInputs.among(unpaired)) is None:
-        raise Error(
-            f"got texts, and the model's inputs are {quoted(x.name for x in unpaired)}, expected one of "
-            "integers as [batch, tokens]. Give arrays instead"
-        )
-    missing = tokens.others(unpaired)
-    state = State(named | likely_state(model, missing, named.values()), tokens)
-    _require_paired([tensor.name for tensor in missing], state.pairs, "the texts")
-    session = cache(lambda: runtime.open(model, optimized=False))
+def _trial(model: Model, runtime: Runtime) -> Callable[[Sequence[RawFeed], State], bool]:
+    """A test of whether the model runs on some feeds. It opens the model when first called."""
+    open_once = cache(lambda: runtime.open(model, optimized=False))
 
-    def runs(feeds: Sequence[RawFeed]) -> bool:
+    def accepts(feeds: Sequence[RawFeed], state: State) -> bool:
+        source = Source(partial(iter, feeds), repeats=True)
         try:
-            for batch in _samples(Data(feeds), Source(lambda: iter(feeds), True), state, model, runtime, False):
-                session().run(batch.feed)
+            for batch in _samples(Data(feeds), source, state, model, runtime, repeated=False, reopen=None):
+                open_once().run(batch.feed)
         except Error:
             return False
         return True
 
-    return open_texts(data, tokens, runs, is_stepped=bool(state.pairs)), state
-
-
-def _require_paired(missing: Sequence[str], paired: Collection[str], origin: str) -> None:
-    if rest := [name for name in missing if name not in paired]:
-        raise Error(
-            f"{origin}: got no values for {quoted(rest, 3)}, and no one output is sure to feed it. If it is state, "
-            "pair it with --state INPUT=OUTPUT. Otherwise give arrays that hold it"
-        )
+    return accepts

@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from onnxq.data.base import Source
 from onnxq.data.batch import Batch, RawFeed
 from onnxq.data.decoding import decoding_steps
 from onnxq.data.disk_cache import DiskCache
 from onnxq.data.fitting import as_array, input_values
 from onnxq.data.options import Data
-from onnxq.data.samples import Samples, Selection
-from onnxq.data.sequences import Step, stream_steps
-from onnxq.data.sources import Source
-from onnxq.data.token_inputs import TokenInputs
+from onnxq.data.samples import Reopen, Samples, Selection
+from onnxq.data.state import State, inputs_without
+from onnxq.data.step import Step
+from onnxq.data.streams import stream_steps
 from onnxq.errors import Error, quoted
 from onnxq.graph.ir import Model, Tensor
 from onnxq.numerics.arrays import Array
@@ -25,101 +26,101 @@ from onnxq.runtime.runner import Runner
 from onnxq.runtime.session import Runtime
 
 
-@dataclass(frozen=True)
-class State:
-    """What onnxq makes for a model in each step."""
-
-    pairs: Mapping[str, str]
-    """The inputs that are fed from the step before, each with its output."""
-    tokens: TokenInputs | None = None
-    """For a decoder, the inputs that follow its ids."""
-
-
 class SteppedSamples(Samples):
     """Each step is one batch. A run is a whole sequence, so that all its steps calibrate or all are set aside."""
 
-    def __init__(self, data: Data, source: Source, model: Model, runtime: Runtime, state: State) -> None:
+    def __init__(
+        self, data: Data, source: Source, model: Model, runtime: Runtime, state: State, *, reopen: Reopen | None
+    ) -> None:
         if (data.batch_size or 1) > 1:
             raise Error("a model with state is run one sequence at a time. Drop --batch-size, and see --max-batch")
-        self._model = model
-        self._runtime = runtime
-        self._tokens = state.tokens
-        self._states = [tensor for tensor in model.graph.inputs if tensor.name in state.pairs]
-        self._empty: dict[str, Array] | None = None
-        self._step_count = 0
-        inputs = [tensor for tensor in model.graph.inputs if tensor.name not in state.pairs]
+        inputs = inputs_without(model, state.pairs)
         if not source.repeats:
             kept = DiskCache(_as_arrays(raw, inputs) for raw in source.feeds())
             source = replace(source, feeds=partial(iter, kept), repeats=True)
-        super().__init__(data, source, inputs, False, True)
-        self.state = dict(state.pairs)
+        super().__init__(data, source, inputs, row_test=False, repeated=True, state=state.pairs, reopen=reopen)
+        self._model = model
+        self._runtime = runtime
+        self._tokens = state.tokens
+        self._state_inputs = [tensor for tensor in model.graph.inputs if tensor.name in state.pairs]
+        self._empty_state: dict[str, Array] | None = None
+        self._step_count = 0
 
     def peek(self, samples: int) -> list[Batch]:
         return list(islice(self, samples))
 
     def batch_count(self) -> int:
-        self.run_count()
+        self.run_count()  # it counts the steps too
         return self._step_count
 
     def _read(self, selection: Selection) -> Iterator[Batch]:
-        session = cache(lambda: self._runtime.open(self._model))
-        runs = samples = steps = 0
+        open_once = cache(lambda: self._runtime.open(self._model))
+        run = -1
+        samples = 0
+        steps = 0
         batch = None
         for step in self._steps():
-            if step.starts_sample and samples >= (self.data.max_samples or math.inf):
-                break
-            runs += step.starts_sequence
-            samples += step.starts_sample
+            if step.starts_sample:
+                if samples >= (self.data.max_samples or math.inf):
+                    break
+                samples += 1
+            if step.starts_sequence:
+                run += 1
+                batch = None
             steps += 1
-            if runs - 1 > selection.only[-1]:
+            if run > selection.last:
                 return
-            if runs - 1 in selection:
-                batch = self._batch(step, samples - 1, None if step.starts_sequence else batch, session())
+            if run in selection:
+                batch = self._batch(step, sample=samples - 1, before=batch, runner=open_once())
                 self.profile.note(batch)
                 yield batch
         if not samples:
             raise Error("data: got 0 samples, expected at least one step")
         self.profile.used = samples
-        self._run_count = runs
+        self._run_count = run + 1
         self._step_count = steps
 
     def _steps(self) -> Iterator[Step]:
         if self._tokens is None:
             return stream_steps(self._source.feeds(), self._inputs)
-        grows = any(map(self._open_axes, self._states))
-        return decoding_steps(self._source.feeds(), self._tokens, self._inputs, grows)
+        grows = any(self._open_axes(tensor) for tensor in self._state_inputs)
+        return decoding_steps(self._source.feeds(), self._tokens, self._inputs, grows=grows)
 
-    def _batch(self, step: Step, sample: int, before: Batch | None, session: Runner) -> Batch:
+    def _batch(self, step: Step, sample: int, before: Batch | None, runner: Runner) -> Batch:
         """A step with its state: what FP32 gives for the step before, or an empty one."""
         raw = step.read()
         columns, _ = input_values(raw, self._inputs)
-        feed = {column.tensor.name: column.take(None, sample) for column in columns}
-        batch = Batch(feed, 1, sample, raw.origin, continues_sample=not step.starts_sample)
+        feed = {column.name: column.take(None, sample) for column in columns}
+        batch = Batch(feed, count=1, first=sample, origin=raw.origin, continues_sample=not step.starts_sample)
         if before is None:
-            self._empty = self._empty or self._empty_state(session, batch)
-            return replace(batch, feed=feed | self._empty)
-        outputs = session.run(before.feed, before.label)
+            if self._empty_state is None:
+                self._empty_state = self._find_empty_state(runner, batch)
+            return replace(batch, feed=feed | self._empty_state)
+        outputs = runner.run(before.feed, before.label)
         state = {name: outputs[output] for name, output in self.state.items()}
         return replace(batch, feed=feed | state, carried=self.state)
 
     def _open_axes(self, tensor: Tensor) -> list[int]:
-        """A state's dynamic axes, but for those that are known to be the batch."""
-        batch_names = {x.shape[0] for x in self._inputs if x.shape} - {None, "?"}
-        return [
-            axis for axis, name in enumerate(tensor.shape or ()) if tensor.dim(axis) is None and name not in batch_names
-        ]
+        """A state input's dynamic axes, except those that are known to be the batch."""
+        batch_names = {given.shape[0] for given in self._inputs if given.shape} - {None, "?"}
+        shape = tensor.shape or ()
+        return [axis for axis, name in enumerate(shape) if tensor.dim(axis) is None and name not in batch_names]
 
-    def _empty_state(self, session: Runner, first: Batch) -> dict[str, Array]:
-        """Zeros. A dynamic axis is a cache's length, and so 0, if the model runs with that and the cache then grows."""
-        if shapeless := [tensor.name for tensor in self._states if tensor.shape is None]:
+    def _find_empty_state(self, runner: Runner, first: Batch) -> dict[str, Array]:
+        """The zeros that a sequence starts from.
+
+        One dynamic axis may be the length of a cache, which starts at 0. The last is tried, then the first, then none.
+        A try succeeds if the model runs, and the state that it gives back is not empty.
+        """
+        if shapeless := [tensor.name for tensor in self._state_inputs if tensor.shape is None]:
             raise Error(
                 f"the state {quoted(shapeless)} has no shape in the model. Export it with one, or give its values"
             )
         problem = Error("its outputs are empty")
-        for pick in (slice(-1, None), slice(1), slice(0)):
-            state = {x.name: _zeros(x, self._open_axes(x)[pick]) for x in self._states}
+        for position in (-1, 0, None):
+            state = {tensor.name: self._zeros(tensor, position) for tensor in self._state_inputs}
             try:
-                outputs: Mapping[str, Any] = session.run(first.feed | state, first.label)
+                outputs: Mapping[str, Any] = runner.run(first.feed | state, first.label)
             except Error as error:
                 problem = error
                 continue
@@ -127,15 +128,21 @@ class SteppedSamples(Samples):
                 return state
         raise Error(f"with an empty state, {problem}. If it cannot start empty, give the state in the data")
 
-
-def _zeros(tensor: Tensor, empty_axes: Sequence[int]) -> Array:
-    shape = [0 if axis in empty_axes else tensor.dim(axis) or 1 for axis in range(tensor.rank or 0)]
-    return np.zeros(shape, tensor.dtype)
+    def _zeros(self, tensor: Tensor, position: int | None) -> Array:
+        """Zeros for a state input. The open axis at `position` gets the length 0, and other dynamic axes get 1."""
+        shape = [tensor.dim(axis) or 1 for axis in range(tensor.rank or 0)]
+        open_axes = self._open_axes(tensor)
+        if open_axes and position is not None:
+            shape[open_axes[position]] = 0
+        return np.zeros(shape, tensor.dtype)
 
 
 def _as_arrays(raw: RawFeed, inputs: Sequence[Tensor]) -> RawFeed:
-    """A feed in a form that can be pickled. Of a key that is no input, only the name matters."""
+    """A feed in a form that can be pickled. A key that is no input keeps only its name, for messages."""
     if not isinstance(raw.values, Mapping):
         return replace(raw, values=[as_array(values, raw.origin) for values in raw.values[: len(inputs)]])
-    arrays = {x.name: as_array(raw.values[x.name], raw.origin) for x in inputs if x.name in raw.values}
-    return replace(raw, values=dict.fromkeys(raw.values) | arrays)
+    arrays: dict[str, Array | None] = dict.fromkeys(raw.values)
+    for tensor in inputs:
+        if tensor.name in raw.values:
+            arrays[tensor.name] = as_array(raw.values[tensor.name], raw.origin)
+    return replace(raw, values=arrays)

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnxq
-from onnxq.data.text_files import read_records
-from onnxq.data.text_records import TextColumns
+from onnxq.data.text.files import read_records
+from onnxq.data.text.records import TextColumns
 from onnxq.graph.load import load
 from onnxq.runtime.opening import open_samples
 from onnxq.runtime.session import Runtime

@@ -171,8 +171,8 @@ def test_single_steps_are_joined_only_along_a_batch(model, joinable):
     loaded = load(model)
     layout = SampleLayout(partial(rows_are_samples, loaded, Runtime()), joins=True)
     columns, _ = input_values(RawFeed([np.zeros((1, 1, 32), F32)], "a step"), loaded.graph.inputs)
-    cut, runs = layout.cuts(columns, is_stack=False, first=0)
-    assert (bool(cut), runs) == (joinable, 1)
+    division = layout.divide(columns, is_stack=False, first_sample=0)
+    assert (bool(division.cuts), division.pieces) == (joinable, 1)
 
 
 def test_half_precision_batches_are_cut():

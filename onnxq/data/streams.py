@@ -1,14 +1,15 @@
-"""The data of a model that reads chunks, as steps. No step has its state yet, and none is read until it is wanted."""
+"""The data of a streaming model, as steps: each is one chunk of a clip or of a long recording."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from onnxq.data.batch import RawFeed
 from onnxq.data.fitting import by_name, stored_or_array
-from onnxq.data.numpy_files import StoredArray, block_at
+from onnxq.data.step import Step
+from onnxq.data.stored_array import StoredArray, block_at
 from onnxq.errors import Error
 from onnxq.graph.ir import Tensor
 from onnxq.graph.shapes import shape_text, shapes_conflict
@@ -18,21 +19,12 @@ _STEPS_PER_SAMPLE = 32  # of one long recording, which could support no verdict 
 
 
 @dataclass(frozen=True)
-class Step:
-    """One run of a model with state. It must be read before the next step is drawn, which may close its file."""
-
-    read: Callable[[], RawFeed]
-    starts_sequence: bool
-    starts_sample: bool
-
-
-@dataclass(frozen=True)
 class _Stack:
     """One input's values for many steps."""
 
     values: Array | StoredArray
     leading: tuple[int, ...]
-    """The axes that come before one step's."""
+    """The lengths of the axes before those of one step: [steps], [clips, steps], or none if all steps share it."""
     lacks_batch_axis: bool = False
 
     def step(self, place: tuple[int, ...]) -> Array:
@@ -42,20 +34,22 @@ class _Stack:
 
 def stream_steps(feeds: Iterable[RawFeed], inputs: Sequence[Tensor]) -> Iterator[Step]:
     """A feed is a step, a clip of steps, or a stack of clips. Steps that are in no clip form one recording."""
-    recorded = 0
+    recorded = 0  # steps of the present recording
     for raw in feeds:
         given = by_name(raw, inputs)
         stacks = {tensor.name: _stack(given[tensor.name], tensor, raw.origin) for tensor in inputs}
         leading = _shared_leading_axes(stacks, raw.origin)
-        holds_clips = len(leading) > raw.is_stack
+        # In a stack of all the data, one leading axis runs over the steps of one recording.
+        holds_clips = len(leading) >= (2 if raw.is_stack else 1)
         for index in range(math.prod(leading)):
             place = divmod(index, leading[1]) if len(leading) == 2 else (index,)
             read = partial(_read, stacks, place, raw.origin)
             if holds_clips:
+                starts_clip = place[-1] == 0
+                yield Step(read, starts_sequence=starts_clip, starts_sample=starts_clip)
                 recorded = 0
-                yield Step(read, place[-1] == 0, place[-1] == 0)
             else:
-                yield Step(read, recorded == 0, recorded % _STEPS_PER_SAMPLE == 0)
+                yield Step(read, starts_sequence=recorded == 0, starts_sample=recorded % _STEPS_PER_SAMPLE == 0)
                 recorded += 1
 
 
@@ -76,13 +70,25 @@ def _stack(given: Any, tensor: Tensor, origin: str) -> _Stack:
     values = stored_or_array(given, origin)
     if tensor.shape is None:
         return _Stack(values, ())
-    one = [1 if axis == 0 and tensor.dim(0) is None else tensor.dim(axis) for axis in range(len(tensor.shape))]
-    count = len(values.shape) - len(one)
-    if count >= 0 and not shapes_conflict(values.shape[count:], one):
-        return _Stack(values, values.shape[:count])
-    if count >= -1 and one[0] == 1 and not shapes_conflict(values.shape[count + 1 :], one[1:]):
-        return _Stack(values, values.shape[: count + 1], lacks_batch_axis=True)
+    step_shape = [tensor.dim(axis) for axis in range(len(tensor.shape))]
+    if step_shape and step_shape[0] is None:
+        step_shape[0] = 1  # one sequence at a time
+    leading = _axes_before(values.shape, step_shape)
+    if leading is not None:
+        return _Stack(values, leading)
+    if step_shape[0] == 1:
+        leading = _axes_before(values.shape, step_shape[1:])
+        if leading is not None:
+            return _Stack(values, leading, lacks_batch_axis=True)
     raise Error(
         f"{origin}: input {tensor.name!r}: got shape {shape_text(values.shape)}, expected steps of "
         f"{shape_text(tensor.shape)}, stacked along axis 0. Cut a recording into the chunks that the model reads"
     )
+
+
+def _axes_before(shape: tuple[int, ...], step_shape: Sequence[int | None]) -> tuple[int, ...] | None:
+    """The axes of a shape that come before those of one step, or None if it does not end in a step's."""
+    count = len(shape) - len(step_shape)
+    if count < 0 or shapes_conflict(shape[count:], step_shape):
+        return None
+    return shape[:count]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxq.data.file_kinds import JSON_LINES
-from onnxq.data.text_records import HEAD, Records, is_number, records_of
+from onnxq.data.text.records import HEAD, Records, is_number, records_of
 from onnxq.errors import Error, quoted
 from onnxq.files import read_text
 
@@ -34,8 +34,9 @@ def read_records(path: Path, columns: Sequence[str]) -> Records:
         return _table(path, "\t", _tsv_quoting(path), columns)
     if suffix.startswith(".py"):
         raise Error(f"{path}: got a script and a tokenizer, expected a file of texts. Drop --tokenizer, or save them")
-    head = list(islice(filter(str.strip, _lines(path)), HEAD))
-    if 2 * sum("\t" in line.strip() for line in head) > len(head):
+    head = _first_lines(path)
+    tabbed_lines = sum("\t" in line.strip() for line in head)
+    if tabbed_lines > len(head) / 2:
         return _table(path, "\t", csv.QUOTE_NONE, columns)
     return Records(_numbered_lines(path), str(path))
 
@@ -59,12 +60,14 @@ def _json_document(path: Path) -> Records:
 
 
 def _table(path: Path, delimiter: str, quoting: Any, columns: Sequence[str]) -> Records:
+    """The rows of a CSV or a TSV as dicts. Without a header, the columns are called 1, 2 and so on."""
     rows = _rows(path, delimiter, quoting)
     head = list(islice(rows, HEAD))
-    first = [field.strip() for field in head[0][1]] if head else []
-    if _is_header(first, [fields for _, fields in head[1:]], columns):
+    head_fields = [fields for _, fields in head]
+    first = [field.strip() for field in head_fields[0]] if head else []
+    if _is_header(first, head_fields[1:], columns):
         names = first
-        del head[:1]
+        head = head[1:]
     else:
         names = [str(number) for number in range(1, len(first) + 1)]
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
@@ -74,16 +77,20 @@ def _table(path: Path, delimiter: str, quoting: Any, columns: Sequence[str]) -> 
 
 
 def _is_header(first: Sequence[str], later: Sequence[Sequence[str]], columns: Sequence[str]) -> bool:
-    """Whether the first row holds names: one that the user gave, one unlike the values below it, or only short ones."""
+    """Whether the first row holds the columns' names.
+
+    It does if it has a name that the user gave, if a field is a word above numbers or a number above words, or if all
+    its fields are short.
+    """
     if any(name in first and not name.isdigit() for name in columns):
         return True
     for index, name in enumerate(first):
-        below = {is_number(fields[index]) for fields in later if fields[index].strip()}
-        if name and below == {not is_number(name)}:
+        below = [fields[index] for fields in later if fields[index].strip()]
+        if name and below and all(is_number(value) != is_number(name) for value in below):
             return True
     # Two words may be a name, but not where the texts are as short.
-    most_words = 1 if any(_are_names(fields, 2) for fields in later) else 2
-    return _are_names(first, most_words)
+    has_short_texts = any(_are_names(fields, most_words=2) for fields in later)
+    return _are_names(first, most_words=1 if has_short_texts else 2)
 
 
 def _are_names(fields: Sequence[str], most_words: int) -> bool:
@@ -91,12 +98,14 @@ def _are_names(fields: Sequence[str], most_words: int) -> bool:
 
 
 def _delimiter(path: Path) -> str:
-    """The one that divides the most rows as it divides the first. `csv.Sniffer` is misled by prose."""
-    head = list(islice(filter(str.strip, _lines(path)), HEAD))
+    """The delimiter that gives the most rows as many fields as the first. `csv.Sniffer` is misled by prose."""
+    head = _first_lines(path)
 
     def even_rows(delimiter: str) -> int:
         widths = [len(fields) for fields in _reader(head, delimiter=delimiter)]
-        return widths.count(widths[0]) if widths and widths[0] > 1 else 0
+        if not widths or widths[0] <= 1:
+            return 0
+        return widths.count(widths[0])
 
     return max(_DELIMITERS, key=even_rows)
 
@@ -104,7 +113,7 @@ def _delimiter(path: Path) -> str:
 def _tsv_quoting(path: Path) -> Any:
     """Spreadsheets and pandas quote a TSV's fields. In most data sets, a quotation mark is part of the text."""
     with suppress(Error):
-        deque(_rows(path, "\t", csv.QUOTE_MINIMAL), maxlen=0)
+        deque(_rows(path, "\t", csv.QUOTE_MINIMAL), maxlen=0)  # read it all, to see whether it parses
         return csv.QUOTE_MINIMAL
     return csv.QUOTE_NONE
 
@@ -134,6 +143,11 @@ def _reader(lines: Iterable[str], **dialect: Any) -> Any:
     return csv.reader(lines, **dialect)
 
 
+def _first_lines(path: Path) -> list[str]:
+    """The first few that are not blank."""
+    return list(islice(filter(str.strip, _lines(path)), HEAD))
+
+
 def _numbered_lines(path: Path) -> Iterator[tuple[str, str]]:
     for number, line in enumerate(_lines(path), 1):
         if line.strip():
@@ -144,9 +158,10 @@ def _lines(path: Path) -> Iterator[str]:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             while line := file.readline(_LONGEST_LINE + 1):
-                if len(line) > _LONGEST_LINE or "\0" in line:
-                    found = "binary data" if "\0" in line else f"a line of over {_LONGEST_LINE} characters"
-                    raise Error(f"{path}: got {found}, expected texts as UTF-8")
+                if "\0" in line:
+                    raise Error(f"{path}: got binary data, expected texts as UTF-8")
+                if len(line) > _LONGEST_LINE:
+                    raise Error(f"{path}: got a line of over {_LONGEST_LINE} characters, expected texts as UTF-8")
                 yield line
     except OSError as cause:
         raise Error(f"{path}: {cause.strerror}; expected a file of texts") from cause

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps, TiffImagePlugin
 
 from onnxq.errors import Error, one_line
 
-_DIM = 1 / 16  # of white
+_DIM = 1 / 16  # of white: a folder with nothing brighter is taken to be scaled wrongly
 _TOP_BIT = 1 / 2  # of white: a file that may hold fewer bits than it stores must use the highest
 _OVERSHOOT = 0.1  # of white: resampling leaves floats a little outside their range
 _FIX = "Rescale the images, or apply the model's preprocessing and give the result as .npy"
@@ -27,13 +27,22 @@ class _Depth:
     step: int = 1
     """Stored values for each decoded one. Of 16-bit colour, Pillow keeps the high byte."""
 
+    def is_bright(self, peak: float) -> bool:
+        """Whether an image with this decoded peak shows that its folder uses the whole range."""
+        return peak > self.least_peak * self.white
+
+    def stored(self, decoded: float) -> float:
+        """The greatest stored value that decodes to this one."""
+        return (decoded + 1) * self.step - 1
+
 
 class ImageFiles:
     """The images of one folder. Its other images tell a dark one from one that uses only some of its bits."""
 
     def __init__(self, paths: Sequence[Path], mode: str) -> None:
-        self._paths, self._mode = paths, mode
-        self._filled: set[_Depth] = set()
+        self._paths = paths
+        self._mode = mode
+        self._known_bright: set[_Depth] = set()
 
     def read(self, path: Path) -> Image.Image:
         """An upright image from 0 to 255: in the mode asked for, or as floats if it is grey and deeper than 8 bits."""
@@ -41,56 +50,77 @@ class ImageFiles:
         if depth is not None:
             self._require_range(path, image, depth)
             if len(image.getbands()) == 1:
-                return Image.fromarray((np.asarray(image, np.float32) * np.float32(255 / depth.white)).clip(0, 255))
+                pixels = np.asarray(image, np.float32) * np.float32(255 / depth.white)
+                return Image.fromarray(pixels.clip(0, 255))
         try:
-            return (image.convert("RGBA") if image.mode == "P" else image).convert(self._mode)
+            unpaletted = image.convert("RGBA") if image.mode == "P" else image
+            return unpaletted.convert(self._mode)
         except ValueError as cause:
             raise Error(f"{path}: got an image in {image.mode} ({one_line(cause)}), expected RGB or grey") from cause
 
     def _require_range(self, path: Path, image: Image.Image, depth: _Depth) -> None:
+        """Refuse values outside the depth's range, and a folder that uses only the bottom of it."""
         least, most = _extremes(image)
         is_float = image.mode == "F"
         margin = _OVERSHOOT * depth.white if is_float else 0
-        got = f"{path}: got {depth.name} from {least * depth.step:g} to {(most + 1) * depth.step - 1:g}"
-        expected = "0 to 1, or 0 to 255" if is_float else f"0 to {(depth.white + 1) * depth.step - 1:g}"
+        got = f"{path}: got {depth.name} from {least * depth.step:g} to {depth.stored(most):g}"
+        expected = "0 to 1, or 0 to 255" if is_float else f"0 to {depth.stored(depth.white):g}"
         if not -margin <= least <= most <= depth.white + margin:
             raise Error(f"{got}, expected {expected}. {_FIX}")
-        if depth.white == 1 or _fills(image, depth) or (most == 0 and depth.step == 1) or depth in self._filled:
+
+        is_black = most == 0 and depth.step == 1
+        if depth.white == 1 or is_black or depth.is_bright(most) or depth in self._known_bright:
             return
-        peak = most
-        for pixels, other in map(_decode, self._paths):
-            if other == depth:
-                peak = max(peak, _extremes(pixels)[1])
-            if peak > depth.least_peak * depth.white:
-                break
-        else:
-            stored = (peak + 1) * depth.step - 1
+        peak = self._peak_of_folder(depth, most)
+        if not depth.is_bright(peak):
+            stored = depth.stored(peak)
             used = "only a part of the range" if is_float else f"only {int(stored).bit_length()} bits"
             raise Error(
                 f"{got}, expected {expected}. No such image in the folder goes above {stored:g}, so they seem "
                 f"to use {used}, and would be read too dark. {_FIX}"
             )
-        self._filled.add(depth)
+        self._known_bright.add(depth)
+
+    def _peak_of_folder(self, depth: _Depth, peak: float) -> float:
+        """The greatest value in the images of one depth, from `peak` up. It stops at the first bright one."""
+        for path in self._paths:
+            image, own_depth = _decode(path)
+            if own_depth == depth:
+                _, most = _extremes(image)
+                peak = max(peak, most)
+            if depth.is_bright(peak):
+                break
+        return peak
 
 
 def _decode(path: Path) -> tuple[Image.Image, _Depth | None]:
+    """An upright image, with its depth if that is over 8 bits."""
     try:
         with Image.open(path) as stored:
             bits = _stored_bits(stored)  # first, as decoding forgets it
             image = ImageOps.exif_transpose(stored)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as cause:
-        is_tiff = path.suffix.lower() in (".tif", ".tiff")
-        hint = ". Colour TIFFs of floats or 32-bit integers, and 64-bit TIFFs, cannot be read: give those as .npy"
-        raise Error(
-            f"{path}: got a file that cannot be read ({one_line(cause)}), expected an image{hint if is_tiff else ''}"
-        ) from cause
+        message = f"{path}: got a file that cannot be read ({one_line(cause)}), expected an image"
+        if path.suffix.lower() in (".tif", ".tiff"):
+            message += (
+                ". Colour TIFFs of floats or 32-bit integers, and 64-bit TIFFs, cannot be read: give those as .npy"
+            )
+        raise Error(message) from cause
+    return image, _depth_of(image, bits)
+
+
+def _depth_of(image: Image.Image, bits: int | None) -> _Depth | None:
     if image.mode == "F":
-        return image, _Depth("floats", 1 if _extremes(image)[1] <= 1 + _OVERSHOOT else 255, _DIM)
+        _, most = _extremes(image)
+        white = 1 if most <= 1 + _OVERSHOOT else 255
+        return _Depth("floats", white=white, least_peak=_DIM)
     if image.mode.startswith("I") and bits == 12:
-        return image, _Depth("12-bit integers", 4095, _DIM)
+        return _Depth("12-bit integers", white=4095, least_peak=_DIM)
     if image.mode.startswith("I"):
-        return image, _Depth(f"{bits or 16}-bit integers", 65535, _TOP_BIT)
-    return image, _Depth("16-bit colours", 255, _TOP_BIT, 256) if bits == 16 else None
+        return _Depth(f"{bits or 16}-bit integers", white=65535, least_peak=_TOP_BIT)
+    if bits == 16:
+        return _Depth("16-bit colours", white=255, least_peak=_TOP_BIT, step=256)
+    return None
 
 
 def _stored_bits(image: Image.Image) -> int | None:
@@ -103,7 +133,3 @@ def _stored_bits(image: Image.Image) -> int | None:
 def _extremes(image: Image.Image) -> tuple[float, float]:
     values = np.atleast_3d(np.asarray(image))[..., :3]  # without alpha
     return float(values.min()), float(values.max())
-
-
-def _fills(image: Image.Image, depth: _Depth) -> bool:
-    return _extremes(image)[1] > depth.least_peak * depth.white

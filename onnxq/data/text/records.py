@@ -12,27 +12,32 @@ import numpy as np
 from onnxq.errors import Error, printable, quoted
 
 Text = str | tuple[str, str]
+"""One text, or a pair."""
 HEAD = 200
-"""So many records at the start decide how all are read."""
+"""How many records at the start decide how all are read."""
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?\.?")
 
 
 @dataclass(frozen=True)
 class Records:
-    """A source's records, each after what messages call it. They can be read once."""
+    """A source's records, which can be read once."""
 
     items: Iterator[tuple[str, Any]]
+    """Each record's origin, which is what messages call it, and its value."""
     origin: str
     is_tabbed: bool = False
+    """Whether they come from a file of tab-separated fields."""
 
 
 def records_of(source: Any, origin: str) -> Records:
     """The records of an iterable, or of a dict or a data frame of columns."""
-    if hasattr(source, "keys") and hasattr(source, "items") and getattr(source, "ndim", 2) == 2:
+    is_dict_like = hasattr(source, "keys") and hasattr(source, "items")
+    if is_dict_like and getattr(source, "ndim", 2) == 2:  # a pandas Series is dict-like too, but has one axis
         source = _rows_of_columns(dict(source.items()), origin)
     if not _is_collection(source):
         raise Error(f"{origin}: got {type(source).__name__} and a tokenizer, expected a file or a list of texts")
-    return Records(((f"{origin}, item {index}", item) for index, item in enumerate(source)), origin)
+    items = ((f"{origin}, item {index}", item) for index, item in enumerate(source))
+    return Records(items, origin)
 
 
 class TextColumns:
@@ -50,10 +55,12 @@ class TextColumns:
     def __iter__(self) -> Iterator[tuple[str, Text]]:
         for origin, record in self._items:
             fields = [_as_text(value, origin) for value in self._fields(record, origin)]
-            if any(field.strip() for field in fields):
-                yield origin, (fields[0] if len(fields) == 1 else (fields[0], fields[1]))
-            else:
+            if not any(field.strip() for field in fields):
                 self._empty += 1
+            elif len(fields) == 1:
+                yield origin, fields[0]
+            else:
+                yield origin, (fields[0], fields[1])
 
     def notes(self) -> list[str]:
         """What was chosen and skipped, once all have been read."""
@@ -87,17 +94,21 @@ def is_number(text: str) -> bool:
 
 
 def _text_columns(rows: Sequence[Mapping[str, Any]], records: Records, takes_pairs: bool) -> list[str]:
+    """The only column that can be meant to hold the texts, or the only two for pairs."""
     names = list(dict.fromkeys(chain.from_iterable(rows)))
-    words = {name: [row[name] for row in rows if _is_words(row.get(name))] for name in names}
-    textual = [name for name in names if words[name]]
-    # Ids and labels are single words. Some scripts have no spaces.
-    prose = [name for name in textual if any(len(text.split()) > 1 or not text.isascii() for text in words[name])]
-    filled = [name for name in names if any(row.get(name) != "" for row in rows)] if records.is_tabbed else []
-    if takes_pairs and len(textual) == len(filled) == 2:
-        if len(prose) != 1:  # else the other may as well be an id as a query
+    texts = {name: [row[name] for row in rows if _is_words(row.get(name))] for name in names}
+    textual = [name for name in names if texts[name]]
+    prose = [name for name in textual if any(_is_prose(text) for text in texts[name])]
+    filled = [name for name in names if any(row.get(name) != "" for row in rows)]
+    may_be_pairs = takes_pairs and records.is_tabbed and len(textual) == len(filled) == 2
+    if may_be_pairs:
+        # Beside one column of prose, single words may as well be ids as queries.
+        if len(prose) != 1:
             return textual
-    elif len(prose or textual) == 1:
-        return prose or textual
+    else:
+        likeliest = prose or textual
+        if len(likeliest) == 1:
+            return likeliest
     if not textual:
         raise Error(f"{records.origin}: got no text in the columns {quoted(names, 20)}, expected a column of strings")
     raise Error(
@@ -108,6 +119,11 @@ def _text_columns(rows: Sequence[Mapping[str, Any]], records: Records, takes_pai
 
 def _is_words(value: Any) -> bool:
     return isinstance(value, str) and any(map(str.isalpha, value)) and not is_number(value)
+
+
+def _is_prose(text: str) -> bool:
+    """Ids and labels are single words. Text that is not ASCII may be in a script that has no spaces."""
+    return len(text.split()) > 1 or not text.isascii()
 
 
 def _as_text(value: Any, origin: str) -> str:
@@ -127,6 +143,7 @@ def _rows_of_columns(columns: Mapping[str, Any], origin: str) -> Iterator[dict[s
         if not _is_collection(values):
             raise Error(f"{origin}: got {type(values).__name__} under {name!r}, expected a list for each column")
     lists = [list(values) for values in columns.values()]
-    if len(lengths := {len(values) for values in lists}) > 1:
+    lengths = {len(values) for values in lists}
+    if len(lengths) > 1:
         raise Error(f"{origin}: got columns of {quoted(sorted(lengths))} values, expected them all of one length")
     return (dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True))

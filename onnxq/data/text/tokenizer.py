@@ -1,14 +1,15 @@
-"""A tokenizer.json, run by the `tokenizers` library with its own settings for cutting and padding."""
+"""A tokenizer.json, run by the `tokenizers` library with its own settings for truncation and padding."""
 
 import importlib.util
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from onnxq.data.text_records import Text
+from onnxq.data.text.records import Text
 from onnxq.errors import Error, one_line
 from onnxq.files import read_text
 
@@ -17,6 +18,19 @@ _LARGEST_FILE = 1 << 30
 _CONFIG_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _PAD_TOKENS = ("<pad>", "[PAD]", "<|pad|>", "<|padding|>", "<PAD>", "[pad]")
 _END_TOKEN = re.compile(r"end_?of_?text|</s>|eos", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """How texts are truncated and padded."""
+
+    limit: int
+    """The length at which a text is truncated."""
+    pads: bool
+    padded: int | None
+    """The length that every text is padded to. With None, it is that of the longest text in the batch."""
+    multiple: int
+    """Padding rounds the length up to a multiple of this."""
 
 
 class Encoder:
@@ -53,9 +67,9 @@ class TokenizerFile:
         try:
             self._settings: Settings = json.loads(content)
             self.whole = Encoder(self._settings | {"padding": None, "truncation": None})
-            """It neither cuts nor pads."""
+            """An encoder that neither truncates nor pads."""
             if self._settings.get("padding") or self._settings.get("truncation"):
-                Encoder(self._settings)
+                Encoder(self._settings)  # only to have the library check those settings too
         except Exception as cause:
             raise Error(f"{path}: got another kind of file ({one_line(cause)}), expected a tokenizer.json") from None
         self._padding: Settings = self._settings.get("padding") or {}
@@ -67,7 +81,7 @@ class TokenizerFile:
 
     @property
     def limit(self) -> int | None:
-        """The length at which it cuts."""
+        """The length at which it truncates."""
         return self._truncation.get("max_length")
 
     @property
@@ -88,26 +102,31 @@ class TokenizerFile:
 
     @cached_property
     def pad_id(self) -> int | None:
-        """Its own, else that of its pad token. CLIP and GPT-2 have none, and pad with the token that ends a text."""
+        """The id that it pads with. CLIP and GPT-2 have no pad token, and pad with the token that ends a text."""
         if self._padding:
             return self._padding["pad_id"]
-        named = self._config.get("pad_token")
+        configured = self._config.get("pad_token")
+        if isinstance(configured, dict):
+            configured = configured.get("content")
         special = [token["content"] for token in self._settings.get("added_tokens") or () if token.get("special")]
-        tokens = [named.get("content") if isinstance(named, dict) else named, *_PAD_TOKENS]
-        tokens += [token for token in special if _END_TOKEN.search(token)]
-        return next((found for found in map(self.whole.id_of, tokens) if found is not None), None)
+        end_tokens = [token for token in special if _END_TOKEN.search(token)]
+        for token in (configured, *_PAD_TOKENS, *end_tokens):
+            token_id = self.whole.id_of(token)
+            if token_id is not None:
+                return token_id
+        return None
 
-    def encoder(self, limit: int, pads: bool, length: int | None, multiple: int) -> Encoder:
-        """One that cuts at `limit`. With `pads`, it pads to `length`, or else to the longest text of a batch."""
+    def encoder(self, lengths: Lengths) -> Encoder:
+        """An encoder with these lengths, and otherwise the file's own settings."""
         truncation = {"direction": self._side("truncation_side"), "strategy": "LongestFirst"} | self._truncation
-        truncation |= {"max_length": limit, "stride": 0}  # the stride is only about the part that is cut off
+        truncation |= {"max_length": lengths.limit, "stride": 0}  # a stride is only about what is cut off
         padding = {"direction": self._side("padding_side"), "pad_type_id": 0, "pad_token": ""} | self._padding
         padding |= {
-            "strategy": {"Fixed": length} if length else "BatchLongest",
-            "pad_to_multiple_of": multiple,
+            "strategy": {"Fixed": lengths.padded} if lengths.padded else "BatchLongest",
+            "pad_to_multiple_of": lengths.multiple,
             "pad_id": self.pad_id or 0,
         }
-        return Encoder(self._settings | {"truncation": truncation, "padding": padding if pads else None})
+        return Encoder(self._settings | {"truncation": truncation, "padding": padding if lengths.pads else None})
 
     def _side(self, key: str) -> str:
         return "Left" if self._config.get(key) == "left" else "Right"
@@ -115,7 +134,10 @@ class TokenizerFile:
     @cached_property
     def _config(self) -> Settings:
         config: Settings = {}
-        for path in filter(Path.is_file, (self.path.with_name(name) for name in _CONFIG_FILES)):
+        for name in _CONFIG_FILES:
+            path = self.path.with_name(name)
+            if not path.is_file():
+                continue
             try:
                 config |= json.loads(read_text(path, "a tokenizer's settings", _LARGEST_FILE))
             except (ValueError, TypeError) as cause:
