@@ -6,6 +6,7 @@ from onnxq.graph.ir import Constant, Node, Tensor
 from onnxq.graph.layers import QUANTIZER_OPS, RESHAPES, as_layer
 
 _BETWEEN = (*RESHAPES, *QUANTIZER_OPS, "Cast", "Add", "Sub", "Mul", "Div", "Where", "Max", "Clip", "Tanh", "Transpose")
+"""The ops that may stand between the Softmax and either product."""
 _MOST_STEPS = 10
 
 
@@ -14,13 +15,15 @@ class Attention:
     """The two products of an attention, and what decides whether a target fuses it."""
 
     scores: Node
+    """The product of the queries and the keys."""
     mixing: Node
+    """The product of the probabilities and the values."""
     length: int | None
     """The number of keys, where the graph fixes it."""
 
     @property
     def head_sizes(self) -> tuple[int | None, int | None]:
-        """Those of the keys and of the values, where the graph fixes them."""
+        """The head size of the keys and that of the values, where the graph fixes them."""
         return as_layer(self.scores).depth, self.mixing.inputs[1].dim(-1)
 
 
@@ -28,10 +31,11 @@ def attention_of(product: Node) -> Attention | None:
     """The attention that a product of two activations belongs to."""
     if not _is_product(product):
         return None
-    softmax = _ahead(product.outputs[0], "Softmax") or _behind(product.inputs[0], "Softmax")
+    softmax = _downstream(product.outputs[0], "Softmax") or _upstream(product.inputs[0], "Softmax")
     if softmax is None:
         return None
-    scores, mixing = _behind(softmax.inputs[0], "MatMul"), _ahead(softmax.outputs[0], "MatMul")
+    scores = _upstream(softmax.inputs[0], "MatMul")
+    mixing = _downstream(softmax.outputs[0], "MatMul")
     if scores is None or mixing is None or not _is_product(mixing) or product not in (scores, mixing):
         return None
     length = softmax.inputs[0].dim(-1) or scores.inputs[1].dim(-1) or mixing.inputs[1].dim(-2)
@@ -50,22 +54,34 @@ def _is_product(node: Node) -> bool:
     return node.kind == "MatMul" and not isinstance(node.inputs[1], Constant)
 
 
-def _ahead(tensor: Tensor, op: str, steps: int = _MOST_STEPS) -> Node | None:
-    for node in tensor.readers if steps else ():
+def _downstream(tensor: Tensor, op: str, steps: int = _MOST_STEPS) -> Node | None:
+    """A node of this op at most `steps` nodes after a tensor."""
+    if not steps:
+        return None
+    readers = tensor.readers
+    for node in readers:
         if node.kind == op:
             return node
-        if node.kind in _BETWEEN and len(tensor.readers) <= 2 and (found := _ahead(node.outputs[0], op, steps - 1)):
-            return found
+        if node.kind in _BETWEEN and len(readers) <= 2:
+            found = _downstream(node.outputs[0], op, steps - 1)
+            if found:
+                return found
     return None
 
 
-def _behind(tensor: Tensor, op: str, steps: int = _MOST_STEPS) -> Node | None:
-    """The nearest node of this op before a tensor."""
+def _upstream(tensor: Tensor, op: str, steps: int = _MOST_STEPS) -> Node | None:
+    """A node of this op with at most `steps` nodes between it and a tensor. A MatMul with a weight does not count."""
     node = tensor.producer
-    if node is None or node.kind == op:
-        return node if node is not None and (op != "MatMul" or _is_product(node)) else None
-    operands = node.inputs[:1] if node.kind in RESHAPES else node.inputs
-    for operand in operands if node.kind in _BETWEEN and steps else ():
-        if found := _behind(operand, op, steps - 1):
+    if node is None:
+        return None
+    if node.kind == op:
+        return node if op != "MatMul" or _is_product(node) else None
+    if node.kind not in _BETWEEN or not steps:
+        return None
+    # A reshape's other inputs hold shapes and axes, not values.
+    operands = [node.inputs[0]] if node.kind in RESHAPES else node.inputs
+    for operand in operands:
+        found = _upstream(operand, op, steps - 1)
+        if found:
             return found
     return None

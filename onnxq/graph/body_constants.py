@@ -1,8 +1,10 @@
-"""The constants that a file holds in the body of an If, a Loop or a Scan. All others are in its main graph.
+"""Choosing the constants that are written into the body of an If, a Loop or a Scan. All others go in the main graph.
 
-onnxruntime fuses a DQ in blocks into the product after it, and fails unless the DQ's own graph holds its operands.
-With FP16 scales, the fused op gives wrong values in a body. Such a DQ is kept from fusing instead, as are those past
-the size that a file can hold.
+onnxruntime fuses a block-wise DQ into the product after it, and then fails unless the DQ's operands are in the DQ's
+own graph. So they are written there, with two exceptions, whose DQ `passes/barriers.py` keeps from fusing instead:
+
+- a DQ with FP16 scales, for which the fused op gives wrong values in a body;
+- operands that would take the file past protobuf's size limit.
 """
 
 from onnxq.graph.ir import FLOAT16, Constant, Graph, Model, Node
@@ -20,14 +22,14 @@ def is_blocked_in_body(node: Node) -> bool:
 def body_constants(model: Model) -> dict[Constant, Graph]:
     """Each constant that is written into a body, with that body."""
     held: dict[Constant, Graph] = {}
-    count = 0
+    value_count = 0
     for node in filter(is_blocked_in_body, model.nodes()):
         if node.inputs[1].dtype == FLOAT16:
             continue
         for tensor in node.inputs:
             if not isinstance(tensor, Constant) or any(reader.graph is not node.graph for reader in tensor.outputs):
                 continue
-            count += tensor.values.size
-            if count <= _MOST_VALUES:
+            value_count += tensor.values.size
+            if value_count <= _MOST_VALUES:
                 held[tensor] = node.graph
     return held

@@ -8,7 +8,8 @@ from onnxq.graph.linear import as_matrices, is_linear_map
 from onnxq.numerics.arrays import Array, largest_magnitude
 
 _LEAST_SHARE = 0.01  # of all the model's constants. A smaller table, such as one of positions, saves too little
-_LEAST_ROWS = _LEAST_WIDTH = 16
+_LEAST_ROWS = 16
+_LEAST_WIDTH = 16
 _ROWS_AT_ONCE = 1024
 _SAMPLED_ROWS = 512
 _LEVELS = 127
@@ -18,24 +19,27 @@ _LEAST_SMOOTHING_GAIN = 2.0  # 3 dB, as it costs a Mul in every run
 
 def embedding_lookups(model: Model) -> list[Node]:
     """The Gathers that read rows of a large float32 table, which only such Gathers and layers read."""
-    found = [node for node in model.nodes() if _is_lookup(node)]
-    total = sum(x.values.nbytes for x in model.tensors().values() if isinstance(x, Constant)) if found else 0
-    return [
-        node
-        for node in found
-        if (table := node.inputs[0]).values.nbytes >= _LEAST_SHARE * total
-        and all(reader in found or reader.kind in LAYER_OPS for reader in table.readers)
-        and np.isfinite(largest_magnitude(table.values))
-    ]
+    lookups = [node for node in model.nodes() if _is_lookup(node)]
+    if not lookups:
+        return []
+    constant_bytes = sum(tensor.values.nbytes for tensor in model.tensors().values() if isinstance(tensor, Constant))
+    found = []
+    for node in lookups:
+        table = node.inputs[0]
+        is_large = table.values.nbytes >= _LEAST_SHARE * constant_bytes
+        has_other_readers = any(reader not in lookups and reader.kind not in LAYER_OPS for reader in table.readers)
+        if is_large and not has_other_readers and np.isfinite(largest_magnitude(table.values)):
+            found.append(node)
+    return found
 
 
 def suits_int8(table: Array) -> bool:
-    """Whether a scale for each row keeps what the columns hold, once they are smoothed."""
+    """Whether a table is accurate enough in INT8, with a scale for each row and its columns smoothed."""
     return _row_scale_noise(_sample(table), column_factors(table)) <= _MOST_NOISE
 
 
 def column_factors(table: Array) -> Array | None:
-    """The powers of two that even out a table's columns, if a large one would leave the others few levels."""
+    """The powers of two that even out a table's columns, or None if smoothing by them gains too little."""
     rows = _sample(table)
     sizes = np.sqrt(np.square(rows).mean(0))
     if not sizes.any():
@@ -47,13 +51,16 @@ def column_factors(table: Array) -> Array | None:
 
 
 def column_noise(table: Array, steps: Array, factors: Array | None) -> float:
-    """The noise of these steps, one for each row, over what varies in a column. It is the columns' mean.
+    """The rounding noise of these steps, one for each row, as a share of a column's variance.
 
-    Any column may matter to the layers that follow, however small it is beside the others.
+    It is the mean of the columns' shares, as a small column may matter as much as a large one to the layers after it.
     """
     variances = _sample(table).var(0)
-    noises = np.square(_sample(steps)).mean() / 12 * (1 if factors is None else np.square(factors, dtype=np.float64))
-    return float(np.divide(noises, variances, np.zeros_like(variances), where=variances > 0).mean())
+    noises = np.square(_sample(steps)).mean() / 12
+    if factors is not None:
+        noises = noises * np.square(factors, dtype=np.float64)
+    shares = np.divide(noises, variances, out=np.zeros_like(variances), where=variances > 0)
+    return float(shares.mean())
 
 
 def _row_scale_noise(rows: Array, factors: Array | None) -> float:
@@ -73,16 +80,23 @@ def tie_factors(table: Array, layer: Layer) -> Array | None:
     """
     if layer.node.op in CONVOLUTIONS or not is_linear_map(layer):
         return None
-    if (rows := as_matrices(layer, layer.weight)[0, :, :, 0]).shape != table.shape:
+    rows = as_matrices(layer, layer.weight)[0, :, :, 0]
+    if rows.shape != table.shape:
         return None
-    largest = np.abs(rows).argmax(0), np.arange(rows.shape[1])
-    factors = np.divide(table[largest], rows[largest], np.ones(rows.shape[1], np.float32), where=rows[largest] != 0)
-    spans = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(rows), _ROWS_AT_ONCE))
-    return factors if all(np.allclose(rows[span] * factors, table[span], 1e-5, 1e-30) for span in spans) else None
+    width = rows.shape[1]
+    peaks = np.abs(rows).argmax(0), np.arange(width)  # where each column has its largest magnitude
+    factors = np.divide(table[peaks], rows[peaks], out=np.ones(width, np.float32), where=rows[peaks] != 0)
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        span = slice(start, start + _ROWS_AT_ONCE)
+        if not np.allclose(rows[span] * factors, table[span], rtol=1e-5, atol=1e-30):
+            return None
+    return factors
 
 
 def _is_lookup(node: Node) -> bool:
-    table = node.constant(0) if node.kind == "Gather" and node.attrs.get("axis", 0) in (0, -2) else None
+    if node.kind != "Gather" or node.attrs.get("axis", 0) not in (0, -2):
+        return False
+    table = node.constant(0)
     if table is None or table.dtype != FLOAT32 or table.ndim != 2:
         return False
     return len(table) >= _LEAST_ROWS and table.shape[1] >= _LEAST_WIDTH

@@ -41,13 +41,18 @@ def from_proto(proto: onnx.ModelProto, read_external: ExternalReader, label: str
 
 
 def type_and_shape(info: onnx.ValueInfoProto) -> tuple[np.dtype[Any] | None, Shape | None]:
-    """A tensor's type and shape, each None where unknown. Some exporters write -1 for a dynamic axis."""
-    kind = info.type.tensor_type
-    dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type) if kind.elem_type else None
-    if not kind.HasField("shape"):
+    """A tensor's type and shape, each None where unknown."""
+    tensor_type = info.type.tensor_type
+    dtype = helper.tensor_dtype_to_np_dtype(tensor_type.elem_type) if tensor_type.elem_type else None
+    if not tensor_type.HasField("shape"):
         return dtype, None
-    dims = kind.shape.dim
-    return dtype, [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in dims]
+    return dtype, [_length_or_name(dim) for dim in tensor_type.shape.dim]
+
+
+def _length_or_name(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:  # some exporters write -1 for a dynamic axis
+        return dim.dim_value
+    return dim.dim_param or None
 
 
 def copy_without(proto: Proto, *skipped: str) -> Proto:
@@ -57,6 +62,8 @@ def copy_without(proto: Proto, *skipped: str) -> Proto:
 
 
 class _Importer:
+    """Builds a model's graphs from their protos, and renames whatever repeats a name."""
+
     def __init__(self, model: Model, read_external: ExternalReader) -> None:
         self._model = model
         self._read_external = read_external
@@ -64,6 +71,7 @@ class _Importer:
         self._node_names: set[str] = set()
 
     def fill(self, graph: Graph, proto: onnx.GraphProto, outer: ChainMap[str, Tensor]) -> None:
+        """Give an empty graph the contents of a proto. `outer` holds the tensors of the graphs that enclose it."""
         scope = outer.new_child()
         graph.name = proto.name or "graph"
         graph.notes = onnx.GraphProto(doc_string=proto.doc_string or None, metadata_props=proto.metadata_props)
@@ -83,17 +91,23 @@ class _Importer:
             attribute.t.CopyFrom(numpy_helper.from_array(self._array(attribute.t), attribute.t.name))
 
     def _declare(self, graph: Graph, proto: onnx.GraphProto, local: Any) -> list[onnx.NodeProto]:
-        """Make every tensor before any node, as nodes may come in any order. Returns those that are not constants."""
+        """Put each of a graph's tensors in `local`, and return its nodes other than Constants.
+
+        Tensors are made before any node, as a file's nodes may come in any order.
+        """
         for stored in proto.initializer:
             local[stored.name] = Constant(self._unique(stored.name), self._array(stored))
         for sparse in proto.sparse_initializer:
             dtype = helper.tensor_dtype_to_np_dtype(sparse.values.data_type)
-            tensor = local[sparse.values.name] = Variable(self._unique(sparse.values.name), dtype, list(sparse.dims))
+            tensor = Variable(self._unique(sparse.values.name), dtype, list(sparse.dims))
             tensor.sparse = copy_without(sparse)
+            local[sparse.values.name] = tensor
         for info in proto.input:
             if info.name not in local:
-                tensor = local[info.name] = Variable(self._unique(info.name), *type_and_shape(info))
+                dtype_given, shape = type_and_shape(info)
+                tensor = Variable(self._unique(info.name), dtype_given, shape)
                 tensor.declared = copy_without(info)
+                local[info.name] = tensor
                 graph.inputs.append(tensor)
         nodes = []
         for node in proto.node:
@@ -101,7 +115,8 @@ class _Importer:
             for name in filter(None, node.output):
                 if name in local:
                     raise Error(f"{self._model.label} is not a valid model: it defines the tensor {name!r} twice")
-                local[name] = Variable(self._unique(name)) if values is None else Constant(self._unique(name), values)
+                unique_name = self._unique(name)
+                local[name] = Variable(unique_name) if values is None else Constant(unique_name, values)
             if values is None:
                 nodes.append(node)
         return nodes
@@ -111,11 +126,13 @@ class _Importer:
         if not name or name in self._node_names:
             name = self._model.names.fresh(name or "_".join([source.op_type, *source.output[:1]]))
         self._node_names.add(name)
-        inputs, outputs = ([self._find(x, scope) for x in names] for names in (source.input, source.output))
+        inputs = [self._find(input_name, scope) for input_name in source.input]
+        outputs = [self._find(output_name, scope) for output_name in source.output]
         attrs = {attribute.name: self._attribute(attribute, scope) for attribute in source.attribute}
         node = Node(source.op_type, name, attrs, inputs, outputs, _domain(source.domain))
         node.graph = graph
-        node.aliases = tuple(dict.fromkeys(filter(None, (name, source.name, *source.output[:1]))))
+        aliases = filter(None, (name, source.name, *source.output[:1]))
+        node.aliases = tuple(dict.fromkeys(aliases))
         if source.doc_string or source.overload or source.metadata_props:
             node.notes = copy_without(source, "input", "output", "name", "op_type", "domain", "attribute")
         for body in node.bodies:
@@ -124,16 +141,18 @@ class _Importer:
 
     def _output(self, info: onnx.ValueInfoProto, graph: Graph, scope: ChainMap[str, Tensor]) -> Tensor:
         tensor = self._find(info.name, scope)
-        nested = graph is not self._model.graph
-        if isinstance(tensor, Constant) or (nested and (tensor.producer is None or tensor.producer.graph is not graph)):
+        is_body = graph is not self._model.graph
+        is_made_here = tensor.producer is not None and tensor.producer.graph is graph
+        if isinstance(tensor, Constant) or (is_body and not is_made_here):
             # Constants all move to the main graph, and a body may only return what it made.
             name = self._model.names.fresh(tensor.name)
-            if not nested:
+            if not is_body:  # the model's output keeps its name, and the constant takes the fresh one
                 name, tensor.name = tensor.name, name
             tensor = self._model.add(graph, "Identity", [tensor], Variable(name))
         tensor.is_output = True
         if tensor.declared is None:
-            tensor.declared, tensor.dtype = copy_without(info), type_and_shape(info)[0]
+            tensor.declared = copy_without(info)
+            tensor.dtype = type_and_shape(info)[0]
         return tensor
 
     def _attribute(self, attribute: AttributeProto, scope: ChainMap[str, Tensor]) -> Any:
@@ -188,7 +207,8 @@ def _domain(name: str) -> str:
 
 
 def _all_names(graph: onnx.GraphProto) -> Iterator[str]:
-    yield from (value.name for values in (graph.input, graph.output, graph.initializer) for value in values)
+    for values in (graph.input, graph.output, graph.initializer):
+        yield from (value.name for value in values)
     yield from (sparse.values.name for sparse in graph.sparse_initializer)
     for node in graph.node:
         yield node.name

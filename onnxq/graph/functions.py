@@ -21,8 +21,12 @@ def inline_local_functions(model: Model) -> Model:
         imported.update(entry.domain for entry in function.opset_import)
         # The spec allows a function another opset only where its ops mean the same in the model's.
         for entry in function.opset_import:
-            entry.version = entry.version if entry.domain else model.opset or entry.version
-    _write_default_attributes(proto, {(x.domain, x.name, x.overload): x.attribute_proto for x in proto.functions})
+            if not entry.domain and model.opset:
+                entry.version = model.opset
+    defaults = {
+        (function.domain, function.name, function.overload): function.attribute_proto for function in proto.functions
+    }
+    _write_default_attributes(proto, defaults)
     try:
         inlined = from_skeleton(inliner.inline_local_functions(proto), arrays, model)
     except (RuntimeError, onnx.checker.ValidationError) as cause:
@@ -40,8 +44,8 @@ def expand_standard_ops(model: Model, ops: Collection[str]) -> Model:
     _write_default_attributes(proto, {("", op, ""): _schema_defaults(op, model.opset) for op in ops})
     try:
         typed = shape_inference.infer_shapes(proto)  # several definitions depend on their inputs' types
-        stored = typed.graph.initializer
-        typed.graph.value_info.extend(helper.make_tensor_value_info(x.name, x.data_type, x.dims) for x in stored)
+        for stored in typed.graph.initializer:
+            typed.graph.value_info.append(helper.make_tensor_value_info(stored.name, stored.data_type, stored.dims))
         expanded = inliner.inline_selected_functions(typed, [("", op) for op in ops], inline_schema_functions=True)
     except (RuntimeError, shape_inference.InferenceError, onnx.checker.ValidationError):
         return model
@@ -51,14 +55,19 @@ def expand_standard_ops(model: Model, ops: Collection[str]) -> Model:
 
 
 def _schema_defaults(op: str, opset: int) -> list[onnx.AttributeProto]:
-    attributes = defs.get_schema(op, opset).attributes.values() if defs.has(op, opset) else ()
+    if not defs.has(op, opset):
+        return []
+    attributes = defs.get_schema(op, opset).attributes.values()
     return [attribute.default_value for attribute in attributes if attribute.default_value.type]
 
 
 def _write_default_attributes(
     proto: onnx.ModelProto, defaults: Mapping[tuple[str, str, str], Iterable[onnx.AttributeProto]]
 ) -> None:
-    """onnx's inliner drops an attribute that a call leaves to the function's default."""
+    """Write out the attributes that calls leave to their function's defaults, which onnx's inliner would drop.
+
+    `defaults` goes by a function's domain, name and overload.
+    """
     pending = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
     while pending:
         node = pending.pop()

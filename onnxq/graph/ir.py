@@ -126,10 +126,12 @@ class Node(gs.Node):
         return self.inputs[index] if index < len(self.inputs) and self.inputs[index].name else None
 
     def constant(self, index: int) -> Array | None:
+        """An input's values, or None where it is left out or computed."""
         tensor = self.input(index)
         return tensor.values if isinstance(tensor, Constant) else None
 
     def set_input(self, index: int, tensor: Tensor) -> None:
+        """Set an input. Any optional ones before it that the node lacks are marked as left out."""
         while len(self.inputs) <= index:
             self.inputs.append(Variable(""))
         self.inputs[index] = tensor
@@ -191,14 +193,14 @@ class Model:
 
     graph: Graph
     header: onnx.ModelProto
-    """All of the ModelProto but its graph: versions, metadata and functions."""
+    """The ModelProto without its graph: versions, metadata and functions."""
     names: Names
     label: str = "the model"
     """What messages call it."""
     files: list[Path] = field(default_factory=list)
     """The file that it was read from, then its sidecars."""
     mapped: list[mmap] = field(default_factory=list)
-    """The sidecars' contents, on the model that was read from them."""
+    """The memory-mapped sidecars. Only the model that was loaded has them, and its copies do not."""
 
     @property
     def name(self) -> str:
@@ -235,7 +237,10 @@ class Model:
         """Add a node with one output, anywhere in the order, and return that output. Arrays become constants."""
         if isinstance(output, str):
             output = self.variable(output)
-        operands = [x if isinstance(x, Tensor) else self.constant(f"{output.name}_operand", x) for x in inputs]
+        operands = [
+            operand if isinstance(operand, Tensor) else self.constant(f"{output.name}_operand", operand)
+            for operand in inputs
+        ]
         node = Node(op, self.names.fresh(f"{output.name}_{op}"), attrs, operands, [output], "")
         node.graph = graph
         graph.nodes.append(node)
@@ -247,7 +252,8 @@ class Model:
         if isinstance(old, Constant) and len(old.outputs) == 1:
             node.set_input(index, Constant(old.name, values))
         else:
-            node.set_input(index, self.constant(old.name if old else f"{node.name}_{name or index}", values))
+            wished_name = old.name if old else f"{node.name}_{name or index}"
+            node.set_input(index, self.constant(wished_name, values))
 
     def tidy(self) -> None:
         """Drop the nodes that no output depends on, and sort the rest, keeping their order where it is valid."""
@@ -255,7 +261,8 @@ class Model:
 
     def subset(self, nodes: list[Node], inputs: list[Tensor], outputs: list[Tensor]) -> Model:
         """A copy that holds only these nodes."""
-        subset = replace(self, graph=Graph(nodes=nodes, inputs=inputs, outputs=outputs, name=self.graph.name)).copy()
+        graph = Graph(nodes=nodes, inputs=inputs, outputs=outputs, name=self.graph.name)
+        subset = replace(self, graph=graph).copy()
         for tensor in subset.graph.outputs:
             tensor.is_output = True
         return subset
@@ -273,11 +280,12 @@ def with_inner(node: Node) -> list[Node]:
 
 def node_reads(node: Node) -> list[Tensor]:
     """The tensors other than constants that a node or its bodies read."""
-    return [x for inner in with_inner(node) for x in inner.inputs if x.name and not isinstance(x, Constant)]
+    inputs = (tensor for inner in with_inner(node) for tensor in inner.inputs)
+    return [tensor for tensor in inputs if tensor.name and not isinstance(tensor, Constant)]
 
 
 def upstream_of(tensor: Tensor, ops: Container[str]) -> Tensor:
-    """The tensor before any run of these ops that leads to a tensor, following their first inputs."""
+    """Walk up from a tensor through the first inputs of these ops, and return the tensor where that ends."""
     while tensor.producer is not None and tensor.producer.kind in ops:
         tensor = tensor.producer.inputs[0]
     return tensor
@@ -292,62 +300,98 @@ def redirect(old: Tensor, new: Tensor) -> None:
 
 
 def _tidy(graph: Graph, label: str) -> None:
-    def needed(tensors: Iterable[Tensor]) -> list[Node]:
+    needs = _dependencies(graph, label)
+    live = []
+    for node in graph.nodes:
+        if node in needs:
+            live.append(node)
+        else:
+            for dead in with_inner(node):
+                dead.detach()
+    graph.nodes = _in_dependency_order(live, needs, label)
+
+
+def _dependencies(graph: Graph, label: str) -> dict[Node, list[Node]]:
+    """Each node that the graph's outputs depend on, with the nodes that it needs. It tidies their bodies on the way."""
+
+    def producers(tensors: Iterable[Tensor]) -> list[Node]:
         return [tensor.inputs[0] for tensor in tensors if tensor.inputs and tensor.inputs[0].graph is graph]
 
     needs: dict[Node, list[Node]] = {}
-    pending = needed(graph.outputs)
+    pending = producers(graph.outputs)
     while pending:
         node = pending.pop()
         if node not in needs:
-            needs[node] = needed(node.inputs)
+            needs[node] = producers(node.inputs)
             for body in node.bodies:
                 _tidy(body, label)
-                needs[node] += needed(tensor for inner in body.walk() for tensor in inner.inputs)
+                needs[node] += producers(tensor for inner in body.walk() for tensor in inner.inputs)
             pending += needs[node]
+    return needs
 
-    # Depth first with a stack of its own: graphsurgeon's sort recurses, and fails on long chains.
+
+def _in_dependency_order(nodes: list[Node], needs: dict[Node, list[Node]], label: str) -> list[Node]:
+    """A depth-first sort with a stack of its own, as graphsurgeon's recurses and fails on long chains."""
     ordered: dict[Node, None] = {}
     started: set[Node] = set()
-    for root in graph.nodes:
-        if root not in needs:
-            for dead in (*(inner for body in root.bodies for inner in body.walk()), root):
-                dead.detach()
-        elif root not in ordered:
-            stack = [(root, iter(needs[root]))]
-            while stack:
-                node, rest = stack[-1]
-                started.add(node)
-                before = next((other for other in rest if other not in ordered), None)
-                if before is None:
-                    ordered[stack.pop()[0]] = None
-                elif before in started:
-                    raise Error(f"{label} is not a valid model: node {before.name!r} depends on its own output")
-                else:
-                    stack.append((before, iter(needs[before])))
-    graph.nodes = list(ordered)
+    for root in nodes:
+        if root in ordered:
+            continue
+        stack = [(root, iter(needs[root]))]
+        while stack:
+            node, unvisited = stack[-1]
+            started.add(node)
+            needed = next((other for other in unvisited if other not in ordered), None)
+            if needed is None:
+                stack.pop()
+                ordered[node] = None
+            elif needed in started:
+                raise Error(f"{label} is not a valid model: node {needed.name!r} depends on its own output")
+            else:
+                stack.append((needed, iter(needs[needed])))
+    return list(ordered)
 
 
 def _copy_graph(graph: Graph, copies: dict[Tensor, Tensor]) -> Graph:
-    def twin(tensor: Tensor) -> Tensor:
-        if tensor not in copies:
-            made: Tensor
-            if isinstance(tensor, Constant):
-                made = Constant(tensor.name, tensor.values)
-            else:
-                made = Variable(tensor.name, tensor.dtype, tensor.shape)
-                made.declared, made.sparse, made.is_output = tensor.declared, tensor.sparse, tensor.is_output
-            made.origin = tensor.origin
-            copies[tensor] = made
-        return copies[tensor]
-
-    result = Graph(inputs=[twin(t) for t in graph.inputs], outputs=[twin(t) for t in graph.outputs], name=graph.name)
+    """`copies` holds the copy of each tensor so far. Bodies share it with the graphs that enclose them."""
+    inputs = _copy_tensors(graph.inputs, copies)
+    outputs = _copy_tensors(graph.outputs, copies)
+    result = Graph(inputs=inputs, outputs=outputs, name=graph.name)
     result.notes = graph.notes
     for node in graph.nodes:
-        attrs = {key: _copy_graph(v, copies) if isinstance(v, Graph) else v for key, v in node.attrs.items()}
-        made = Node(node.op, node.name, attrs, list(map(twin, node.inputs)), list(map(twin, node.outputs)), node.domain)
-        made.graph, made.aliases, made.source_op, made.notes = result, node.aliases, node.source_op, node.notes
-        for body in made.bodies:
-            body.owner = made
-        result.nodes.append(made)
+        copied = _copy_node(node, copies)
+        copied.graph = result
+        result.nodes.append(copied)
     return result
+
+
+def _copy_node(node: Node, copies: dict[Tensor, Tensor]) -> Node:
+    attrs = {
+        name: _copy_graph(value, copies) if isinstance(value, Graph) else value for name, value in node.attrs.items()
+    }
+    inputs = _copy_tensors(node.inputs, copies)
+    outputs = _copy_tensors(node.outputs, copies)
+    copied = Node(node.op, node.name, attrs, inputs, outputs, node.domain)
+    copied.aliases = node.aliases
+    copied.source_op = node.source_op
+    copied.notes = node.notes
+    for body in copied.bodies:
+        body.owner = copied
+    return copied
+
+
+def _copy_tensors(tensors: Sequence[Tensor], copies: dict[Tensor, Tensor]) -> list[Tensor]:
+    for tensor in tensors:
+        if tensor in copies:
+            continue
+        copied: Tensor
+        if isinstance(tensor, Constant):
+            copied = Constant(tensor.name, tensor.values)
+        else:
+            copied = Variable(tensor.name, tensor.dtype, tensor.shape)
+            copied.declared = tensor.declared
+            copied.sparse = tensor.sparse
+            copied.is_output = tensor.is_output
+        copied.origin = tensor.origin
+        copies[tensor] = copied
+    return [copies[tensor] for tensor in tensors]

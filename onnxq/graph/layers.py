@@ -26,11 +26,27 @@ class ComputeOp:
 def inner_axis(node: Node, operand: int) -> int:
     """The axis of a product's operand that is summed over, counted from the end."""
     transposed = node.attrs.get(("transA", "transB")[operand], 0)
-    return -1 if bool(operand) == bool(transposed) else -2
+    if operand == 0:
+        return -2 if transposed else -1
+    return -1 if transposed else -2
+
+
+def _outer_axis(node: Node, operand: int) -> int:
+    """The other of an operand's last two axes, which the product keeps."""
+    return -2 if inner_axis(node, operand) == -1 else -1
 
 
 def _product_output_axis(node: Node, operand: int, rank: int) -> int | None:
-    return rank - 3 - inner_axis(node, operand) if rank > 1 else None
+    return rank + _outer_axis(node, operand) if rank > 1 else None
+
+
+def _conv_output_axis(node: Node, operand: int, rank: int) -> int:
+    return 0
+
+
+def _conv_transpose_output_axis(node: Node, operand: int, rank: int) -> int | None:
+    """With groups, axis 1 runs over the outputs of only one group."""
+    return 1 if node.attrs.get("group", 1) == 1 else None
 
 
 def _product(node: Node, size: Size) -> Any:
@@ -39,29 +55,36 @@ def _product(node: Node, size: Size) -> Any:
 
 def _convolution(node: Node, size: Size) -> Any:
     positions = node.inputs[0] if node.op == "ConvTranspose" else node.outputs[0]
-    return size(positions) * (size(node.inputs[1]) / size(node.inputs[1], 0))
+    weight = node.inputs[1]
+    return size(positions) * (size(weight) / size(weight, 0))
 
 
 def _recurrent(node: Node, size: Size) -> Any:
-    return size(node.inputs[0]) / size(node.inputs[0], -1) * (size(node.inputs[1]) + size(node.inputs[2]))
+    sequence, input_weight, recurrent_weight = node.inputs[:3]
+    steps = size(sequence) / size(sequence, -1)
+    return steps * (size(input_weight) + size(recurrent_weight))
 
 
 def _attention(node: Node, size: Size) -> Any:
-    return (size(node.inputs[0]) + size(node.outputs[0])) * size(node.inputs[1], -2)
+    queries, keys = node.inputs[:2]
+    return (size(queries) + size(node.outputs[0])) * size(keys, -2)
 
 
 def _einsum(node: Node, size: Size) -> Any:
     operands, arrow, result = node.attrs["equation"].replace(" ", "").partition("->")
-    before, _, after = operands.split(",")[0].partition("...")
-    axes = [*enumerate(before), *enumerate(after, -len(after))]
-    summed = [axis for axis, label in axes if (label not in result if arrow else operands.count(label) > 1)]
+    leading, _, trailing = operands.split(",")[0].partition("...")
+    labelled_axes = [*enumerate(leading), *enumerate(trailing, -len(trailing))]
+    if arrow:
+        summed = [axis for axis, label in labelled_axes if label not in result]
+    else:  # with no result given, every repeated label is summed over
+        summed = [axis for axis, label in labelled_axes if operands.count(label) > 1]
     return math.prod((size(node.inputs[0], axis) for axis in summed), start=size(node.outputs[0]))
 
 
 RECURRENT_OPS = ("LSTM", "GRU", "RNN")
 COMPUTE_OPS = {
-    "Conv": ComputeOp(_convolution, (1,), lambda *_: 0),
-    "ConvTranspose": ComputeOp(_convolution, (1,), lambda node, *_: 1 if node.attrs.get("group", 1) == 1 else None),
+    "Conv": ComputeOp(_convolution, (1,), _conv_output_axis),
+    "ConvTranspose": ComputeOp(_convolution, (1,), _conv_transpose_output_axis),
     "Gemm": ComputeOp(_product, (1, 0), _product_output_axis),
     "MatMul": ComputeOp(_product, (1, 0), _product_output_axis),
     "DeformConv": ComputeOp(_convolution),
@@ -122,7 +145,8 @@ class Layer:
         return self.node.attrs.get("group", 1)
 
     def outer_axis(self, operand: int) -> int:
-        return -3 - inner_axis(self.node, operand)
+        """The axis of a product's operand that is not summed over: -1 or -2."""
+        return _outer_axis(self.node, operand)
 
     def output_axis(self, rank: int) -> int | None:
         """The axis of a weight of this rank that runs over output channels, or None where no one axis does."""
@@ -135,7 +159,8 @@ class Layer:
         first, second = self.node.inputs[:2]
         if self.node.op in CONVOLUTIONS:
             return None if self.weight_index is None else math.prod(self.weight.shape[1:])
-        return first.dim(inner_axis(self.node, 0)) or second.dim(0 if second.rank == 1 else inner_axis(self.node, 1))
+        second_axis = 0 if second.rank == 1 else inner_axis(self.node, 1)
+        return first.dim(inner_axis(self.node, 0)) or second.dim(second_axis)
 
 
 def as_layer(node: Node) -> Layer:
@@ -160,9 +185,13 @@ def is_constant(tensor: Tensor) -> bool:
     for _ in range(_MOST_CONSTANT_TENSORS):
         tensor = pending.pop()
         node = tensor.producer
-        if node.bodies if node else tensor.name and not isinstance(tensor, Constant):
+        if node is None:
+            if tensor.name and not isinstance(tensor, Constant):  # one with no name is an input that is left out
+                return False
+        elif node.bodies:
             return False
-        pending += reversed(node.inputs) if node else ()
+        else:
+            pending += reversed(node.inputs)
         if not pending:
             return True
     return False

@@ -1,4 +1,4 @@
-"""A weighted layer as the linear map that it is, whichever op spells it."""
+"""Treating a Conv, ConvTranspose, Gemm or MatMul with a weight as a linear map from channels to channels."""
 
 import numpy as np
 
@@ -25,7 +25,8 @@ def channel_axis(layer: Layer) -> int:
 def as_matrices(layer: Layer, weight: Array) -> Array:
     """A weight as [groups, outputs of a group, inputs of a group, kernel positions]."""
     if layer.node.op not in CONVOLUTIONS:
-        return (weight if inner_axis(layer.node, 1) == -1 else weight.T)[None, :, :, None]
+        matrix = weight if inner_axis(layer.node, 1) == -1 else weight.T
+        return matrix[None, :, :, None]
     grouped = weight.reshape(layer.groups, len(weight) // layer.groups, weight.shape[1], -1)
     return grouped if layer.node.op == "Conv" else grouped.swapaxes(1, 2)
 
@@ -41,7 +42,8 @@ def channel_counts(layer: Layer) -> tuple[int, int]:
     """The numbers of a layer's input and output channels."""
     if layer.node.op not in CONVOLUTIONS:
         return layer.weight.shape[inner_axis(layer.node, 1)], layer.weight.shape[layer.outer_axis(1)]
-    first, second = layer.weight.shape[0], layer.weight.shape[1] * layer.groups
+    first = layer.weight.shape[0]
+    second = layer.weight.shape[1] * layer.groups
     return (second, first) if layer.node.op == "Conv" else (first, second)
 
 
@@ -79,7 +81,7 @@ def add_bias(model: Model, layer: Layer, shift: Array) -> None:
         node.attrs.pop("beta", None)
         model.set_constant(node, 2, total.astype(np.float32), "bias")
     elif (add := bias_add(node)) is not None:
-        index = int(add.inputs[0] is node.outputs[0])
+        index = 1 if add.inputs[0] is node.outputs[0] else 0
         model.set_constant(add, index, (add.inputs[index].values + shift).astype(np.float32))
     else:
         output = node.outputs[0]
@@ -100,7 +102,8 @@ def per_channel(tensor: Tensor, axis: int, channels: int) -> Array | None:
     if not isinstance(tensor, Constant):
         return None
     values = tensor.values
-    if values.size == 1 or (values.ndim >= -axis and values.shape[axis] == values.size == channels):
+    is_along_axis = values.ndim >= -axis and values.shape[axis] == values.size == channels
+    if values.size == 1 or is_along_axis:
         return np.broadcast_to(values.reshape(-1), channels).astype(np.float64)
     return None
 
@@ -112,5 +115,7 @@ def channel_operand(values: Array, axis: int) -> Array:
 
 def has_factors(node: Node) -> bool:
     """Whether a node is a Gemm with an alpha or a beta that does something."""
-    beta = 1 if node.input(2) is None else node.attrs.get("beta", 1)
-    return node.kind == "Gemm" and (node.attrs.get("alpha", 1), beta) != (1, 1)
+    if node.kind != "Gemm":
+        return False
+    scales_bias = node.input(2) is not None and node.attrs.get("beta", 1) != 1
+    return node.attrs.get("alpha", 1) != 1 or scales_bias

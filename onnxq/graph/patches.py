@@ -1,6 +1,8 @@
 """A layer's input as the rows that its weight multiplies."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,30 +12,65 @@ from onnxq.numerics.arrays import Array
 
 def sampled_patches(layer: Layer, values: Array, most: int, random: np.random.Generator) -> Array:
     """[rows, channels x kernel positions], for at most `most` of a Conv's output positions."""
-    attrs, kernel, sides = layer.node.attrs, layer.weight.shape[2:], values.shape[2:]
-    rank = len(kernel)
-    strides, dilations = attrs.get("strides", [1] * rank), attrs.get("dilations", [1] * rank)
-    spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, dilations, strict=True)]
-    pads = attrs.get("pads", [0] * 2 * rank)
-    if (mode := attrs.get("auto_pad", "NOTSET")).startswith("SAME"):
-        totals = [max((-(-n // s) - 1) * s + span - n, 0) for n, s, span in zip(sides, strides, spans, strict=True)]
-        first = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
-        pads = first + [total - before for total, before in zip(totals, first, strict=True)]
-    counts = [(sides[i] + pads[i] + pads[rank + i] - spans[i]) // strides[i] + 1 for i in range(rank)]
-    chosen = chosen_rows(len(values) * math.prod(counts), most, random)
-    sample, *starts = np.unravel_index(chosen, (len(values), *counts))
-    offsets = np.indices(kernel).reshape(rank, -1)
-    places = [starts[i][:, None] * strides[i] + offsets[i] * dilations[i] - pads[i] for i in range(rank)]
-    inside = np.logical_and.reduce([(place >= 0) & (place < side) for place, side in zip(places, sides, strict=True)])
-    flat = np.ravel_multi_index(places, sides, mode="clip")
-    planes = values.reshape(*values.shape[:2], -1)
-    if len(values) == 1:
-        taken = planes[0].take(flat, axis=1).swapaxes(0, 1)
+    batch, channels = values.shape[:2]
+    sides = values.shape[2:]
+    axes = _spatial_axes(layer, sides)
+    output_shape = (batch, *(axis.output_length for axis in axes))
+    chosen = chosen_rows(math.prod(output_shape), most, random)
+    sample, *output_positions = np.unravel_index(chosen, output_shape)
+    kernel_positions = np.indices(layer.weight.shape[2:]).reshape(len(axes), -1)
+
+    # For each axis, [rows, kernel positions] of indices into the input. Those in the padding are out of range.
+    indices = [
+        output_positions[number][:, None] * axis.stride + kernel_positions[number] * axis.dilation - axis.padding_before
+        for number, axis in enumerate(axes)
+    ]
+    in_range = [(index >= 0) & (index < side) for index, side in zip(indices, sides, strict=True)]
+    is_inside = np.logical_and.reduce(in_range)
+    flat_indices = np.ravel_multi_index(indices, sides, mode="clip")
+
+    planes = values.reshape(batch, channels, -1)
+    if batch == 1:
+        patches = planes[0].take(flat_indices, axis=1).swapaxes(0, 1)
     else:
-        taken = planes[sample[:, None], :, flat].swapaxes(1, 2)
-    return np.multiply(taken, inside[:, None], order="C").reshape(len(flat), values.shape[1] * offsets.shape[1])
+        patches = planes[sample[:, None], :, flat_indices].swapaxes(1, 2)
+    zero_padded = np.multiply(patches, is_inside[:, None], order="C")
+    return zero_padded.reshape(len(flat_indices), channels * kernel_positions.shape[1])
 
 
 def chosen_rows(count: int, most: int, random: np.random.Generator) -> Array:
     """The indices of at most `most` of `count` rows, drawn at random and sorted."""
     return np.arange(count) if count <= most else np.sort(random.choice(count, most, replace=False))
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """How a Conv's kernel moves along one spatial axis."""
+
+    stride: int
+    dilation: int
+    padding_before: int
+    output_length: int
+
+
+def _spatial_axes(layer: Layer, sides: Sequence[int]) -> list[_Axis]:
+    attrs = layer.node.attrs
+    kernel = layer.weight.shape[2:]
+    rank = len(kernel)
+    strides = attrs.get("strides", [1] * rank)
+    dilations = attrs.get("dilations", [1] * rank)
+    pads = attrs.get("pads", [0] * 2 * rank)
+    auto_pad = attrs.get("auto_pad", "NOTSET")
+    axes = []
+    for number, side in enumerate(sides):
+        stride = strides[number]
+        span = (kernel[number] - 1) * dilations[number] + 1
+        if auto_pad.startswith("SAME"):
+            padding = max((math.ceil(side / stride) - 1) * stride + span - side, 0)
+            before = (padding + 1) // 2 if auto_pad == "SAME_LOWER" else padding // 2
+        else:
+            before = pads[number]
+            padding = before + pads[rank + number]
+        output_length = (side + padding - span) // stride + 1
+        axes.append(_Axis(stride, dilations[number], before, output_length))
+    return axes

@@ -25,7 +25,7 @@ LEAST_ROW_SCALE = 2.0**-12
 """No row is divided by less, so that a row of zeros stays zeros. FP16 holds both this and its reciprocal."""
 LEVELS = 127
 OFFSETS = (48, 80, 112)
-_STEP_DIGITS = 8  # binary ones. FP16 has 11, and an offset needs 3
+_STEP_DIGITS = 8  # significant bits. FP16 has 11, and multiplying by an offset adds 3
 _AXES_AS_INPUT_OPSET = 18
 
 
@@ -34,25 +34,29 @@ class RowScaling:
     """The two ends of a layer's per-token scales."""
 
     rows: Tensor
-    """What is divided."""
+    """The tensor whose rows are divided."""
     mul: Node
-    """What gives the product's rows their size back."""
+    """The Mul that scales the product's rows back."""
 
 
 def divided_row_step(offset: int) -> float:
     """The step of the divided rows. With an offset it has few digits, so that FP16 holds `offset_shift` exactly."""
+    if not offset:
+        return 1 / LEVELS
     fraction, exponent = math.frexp(1 / (LEVELS + offset))
-    return math.ldexp(math.ceil(fraction * 2**_STEP_DIGITS), exponent - _STEP_DIGITS) if offset else 1 / LEVELS
+    digits = math.ceil(fraction * 2**_STEP_DIGITS)
+    return math.ldexp(digits, exponent - _STEP_DIGITS)
 
 
 def offset_shift(offset: int) -> float:
-    """What an offset subtracts from the divided rows. It is a whole number of steps, or every zero would err alike."""
+    """What an offset subtracts from the divided rows. It is a whole number of steps, so that zeros stay exact."""
     return offset * divided_row_step(offset)
 
 
 def add_row_scales(model: Model, layers: Sequence[Layer], offset: int = 0) -> None:
     """Give per-token scales to layers that read one tensor."""
-    rows, graph = layers[0].data, layers[0].node.graph
+    rows = layers[0].data
+    graph = layers[0].node.graph
     one_per_row = None if rows.shape is None else [*rows.shape[:-1], 1]
 
     def add(op: str, operands: list[Tensor | Array], role: str, shape: Shape | None, **attrs: object) -> Tensor:
@@ -67,7 +71,8 @@ def add_row_scales(model: Model, layers: Sequence[Layer], offset: int = 0) -> No
     else:
         peaks = add("ReduceMax", [magnitudes], "row_peaks", one_per_row, axes=[-1])
     scales = add("Max", [peaks, np.array(LEAST_ROW_SCALE, np.float32)], "row_scales", one_per_row)
-    divided, shift = add("Div", [rows, scales], "per_token", rows.shape), offset_shift(offset)
+    divided = add("Div", [rows, scales], "per_token", rows.shape)
+    shift = offset_shift(offset)
     if offset:
         divided = add("Add", [divided, np.array(-shift, np.float32)], "offset", rows.shape)
     divided.origin = rows.origin or rows.name
@@ -75,7 +80,8 @@ def add_row_scales(model: Model, layers: Sequence[Layer], offset: int = 0) -> No
         layer.node.set_input(0, divided)
         _scale_result(model, layer.node, scales)
         if offset:
-            add_bias(model, layer, constant_response(layer, layer.weight, np.full(channel_counts(layer)[0], shift)))
+            input_channels, _ = channel_counts(layer)
+            add_bias(model, layer, constant_response(layer, layer.weight, np.full(input_channels, shift)))
 
 
 def row_scaling(node: Node) -> RowScaling | None:
@@ -85,7 +91,9 @@ def row_scaling(node: Node) -> RowScaling | None:
         div = upstream_of(div.inputs[0], ("Cast",)).producer
     if div is None or div.kind != "Div":
         return None
-    scales, mul = upstream_of(div.inputs[1], ("Cast",)), (bias_add(node) or node).outputs[0].only_reader
+    scales = upstream_of(div.inputs[1], ("Cast",))
+    before_mul = bias_add(node) or node
+    mul = before_mul.outputs[0].only_reader
     if mul is not None and mul.kind == "Cast":
         mul = mul.outputs[0].only_reader
     if mul is None or mul.kind != "Mul" or upstream_of(mul.inputs[1], ("Cast",)) is not scales:
@@ -96,14 +104,19 @@ def row_scaling(node: Node) -> RowScaling | None:
 
 def biased_result(node: Node) -> Tensor:
     """A layer's result with its bias. Centring and per-token scales change what comes before that."""
-    last = scaling.mul if (scaling := row_scaling(node)) else node
-    return ((bias_add(last) if last.op in ("MatMul", "Mul") else None) or last).outputs[0]
+    scaling = row_scaling(node)
+    last = scaling.mul if scaling else node
+    if last.op in ("MatMul", "Mul"):  # these have no bias of their own
+        last = bias_add(last) or last
+    return last.outputs[0]
 
 
 def remove_row_scales(model: Model, layers: Sequence[Layer]) -> None:
     """Take the per-token scales out of these float layers, where they have any. No value changes."""
-    for node in (layer.node for layer in layers):
-        if (scaling := row_scaling(node)) is not None:
+    for layer in layers:
+        node = layer.node
+        scaling = row_scaling(node)
+        if scaling is not None:
             result = scaling.mul.outputs[0]
             scaling.mul.detach()
             _drop_bias(node)  # a Gemm's own bias is after the Mul, so this one only undoes an offset
@@ -114,8 +127,11 @@ def remove_row_scales(model: Model, layers: Sequence[Layer]) -> None:
 
 def _scale_result(model: Model, node: Node, scales: Tensor) -> None:
     """Put a Mul after a product. A Gemm's bias must not be scaled, so it moves into an Add."""
-    result, bias, beta = node.outputs[0], node.constant(2), node.attrs.pop("beta", 1)
-    product = node.outputs[0] = model.variable(f"{result.name}_per_token", FLOAT32, result.shape)
+    result = node.outputs[0]
+    bias = node.constant(2)
+    beta = node.attrs.pop("beta", 1)
+    product = model.variable(f"{result.name}_per_token", FLOAT32, result.shape)
+    node.outputs[0] = product
     _drop_bias(node)
     if bias is None:
         model.add(node.graph, "Mul", [product, scales], result)

@@ -14,7 +14,7 @@ _HALVES = ("float16", "bfloat16")
 
 
 def reads_widened_sequence(node: Node) -> bool:
-    """Whether a node is such a recurrent op, whatever its length."""
+    """Whether a node is a forward recurrent op whose sequence, of any length, comes from a Cast to FP32."""
     if not _is_forward(node):
         return False
     maker = upstream_of(node.inputs[0], _SEEN_THROUGH).producer

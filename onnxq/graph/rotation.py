@@ -16,14 +16,18 @@ KERNELS_PER_ROTATION = 2
 
 def add_rotation(model: Model, layers: Sequence[Layer], block: int) -> None:
     """Rotate the tensor that these layers read."""
-    rows, graph, channels = layers[0].data, layers[0].node.graph, channel_counts(layers[0])[0]
+    rows = layers[0].data
+    graph = layers[0].node.graph
+    channels, _ = channel_counts(layers[0])
     joined: Tensor | Array
     if rows.rank is None:
-        split, joined = np.array([-1, block]), model.add(graph, "Shape", [rows], f"{rows.name}_shape")
+        split = np.array([-1, block])
+        joined = model.add(graph, "Shape", [rows], f"{rows.name}_shape")
         joined.dtype = np.dtype(np.int64)
     else:
         leading = [0] * (rows.rank - 1)  # 0 keeps an axis's length
-        split, joined = np.array([*leading, channels // block, block]), np.array([*leading, channels])
+        split = np.array([*leading, channels // block, block])
+        joined = np.array([*leading, channels])
     blocks = model.add(graph, "Reshape", [rows, split], model.variable(f"{rows.name}_blocks", FLOAT32))
     mixed = model.add(graph, "MatMul", [blocks, hadamard(block)], model.variable(f"{rows.name}_rotation", FLOAT32))
     result = model.add(graph, "Reshape", [mixed, joined], model.variable(f"{rows.name}_rotated", FLOAT32, rows.shape))
@@ -44,15 +48,17 @@ def is_rotation(node: Node) -> bool:
 def remove_rotations(model: Model, layers: Sequence[Layer]) -> None:
     """Fold each rotation back into the weights of these float layers."""
     for layer in filter(is_linear_map, layers):
-        chain = [layer.data.producer]
-        while len(chain) < 3 and chain[-1] is not None and chain[-1].inputs:
-            chain.append(chain[-1].inputs[0].producer)
-        nodes = [node for node in chain if node is not None]
-        if [node.kind for node in nodes] == ["Reshape", "MatMul", "Reshape"] and is_rotation(nodes[1]):
-            rows = nodes[2].inputs[0]
-            if "_rotated" in layer.data.name:  # other Reshapes may do more than split and join
-                _rotate_weight(model, layer, len(nodes[1].inputs[1].values))
-                layer.node.set_input(0, rows)
+        join = layer.data.producer
+        # Only the name tells these Reshapes from a user's own, which may do more than split and join.
+        if join is None or join.kind != "Reshape" or "_rotated" not in layer.data.name:
+            continue
+        product = join.inputs[0].producer
+        if product is None or not is_rotation(product):
+            continue
+        split = product.inputs[0].producer
+        if split is not None and split.kind == "Reshape":
+            _rotate_weight(model, layer, block=len(product.inputs[1].values))
+            layer.node.set_input(0, split.inputs[0])
     model.tidy()
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from onnxq.files import Writer
+from onnxq.graph.external_data import point_outside
 from onnxq.graph.from_proto import copy_without
 from onnxq.graph.ir import Constant, Model
 from onnxq.graph.load import PROTOBUF_LIMIT
@@ -11,33 +12,42 @@ from onnxq.graph.to_proto import raw_bytes, skeleton
 from onnxq.graph.wire import Chunks, with_field
 
 _ALIGNMENT = 64  # lets readers map the sidecar and use its tensors in place
-_GRAPH_ALLOWANCE = 2**27
+_GRAPH_ALLOWANCE = 2**27  # the bytes left in the protobuf for everything but the weights
 
 
 def model_writers(model: Model, path: Path) -> dict[Path, Writer]:
     """The writers of a model's file, and of a sidecar if the source had one or protobuf is too small."""
     weight_bytes = sum(tensor.values.nbytes for tensor in model.tensors().values() if isinstance(tensor, Constant))
-    if len(model.files) <= 1 and weight_bytes < PROTOBUF_LIMIT - _GRAPH_ALLOWANCE:
-        return {path: lambda file: file.writelines(_chunks(model))}
+    had_sidecar = len(model.files) > 1
+    if had_sidecar or weight_bytes >= PROTOBUF_LIMIT - _GRAPH_ALLOWANCE:
+        return _writers_with_sidecar(model, path)
+    return {path: lambda file: file.writelines(_chunks(model))}
 
+
+def _writers_with_sidecar(model: Model, path: Path) -> dict[Path, Writer]:
     proto, arrays = skeleton(model, as_declared=True)
-    offsets, end, data_path = {}, 0, path.with_name(f"{path.name}.data")
+    sidecar_path = path.with_name(f"{path.name}.data")
+    offsets = {}
+    end = 0
     for stored in proto.graph.initializer:
-        if stored.name in arrays:
-            offsets[stored.name] = end + -end % _ALIGNMENT
-            length = len(raw_bytes(arrays[stored.name]))
-            end = offsets[stored.name] + length
-            stored.ClearField("external_data")
-            for key, value in (("location", data_path.name), ("offset", end - length), ("length", length)):
-                stored.external_data.add(key=key, value=str(value))
+        if stored.name not in arrays:
+            continue
+        start = end + -end % _ALIGNMENT  # the next multiple
+        length = len(raw_bytes(arrays[stored.name]))
+        offsets[stored.name] = start
+        end = start + length
+        point_outside(stored, sidecar_path.name, start, length)
 
     def write_sidecar(file: BinaryIO) -> None:
         for name, offset in offsets.items():
             file.seek(offset)
             file.write(raw_bytes(arrays[name]).data)
 
-    sidecar: dict[Path, Writer] = {data_path: write_sidecar} if offsets else {}
-    return {**sidecar, path: lambda file: file.write(proto.SerializeToString())}
+    writers: dict[Path, Writer] = {}
+    if offsets:
+        writers[sidecar_path] = write_sidecar
+    writers[path] = lambda file: file.write(proto.SerializeToString())
+    return writers
 
 
 def file_size(model: Model) -> int:
@@ -52,7 +62,9 @@ def _chunks(model: Model) -> Chunks:
     for stored in proto.graph.initializer:
         if stored.name in arrays:
             values = raw_bytes(arrays[stored.name]).data
-            tensors.append(with_field(copy_without(stored, "data_location", "external_data"), "raw_data", [[values]]))
+            header = copy_without(stored, "data_location", "external_data")
+            tensors.append(with_field(header, "raw_data", [[values]]))
         else:
             tensors.append([stored.SerializeToString()])
-    return with_field(proto, "graph", [with_field(proto.graph, "initializer", tensors)])
+    graph = with_field(proto.graph, "initializer", tensors)
+    return with_field(proto, "graph", [graph])

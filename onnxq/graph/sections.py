@@ -1,5 +1,6 @@
 """Cutting a model into consecutive sections, each a model of its own."""
 
+import math
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import Any
@@ -16,46 +17,64 @@ class Sections:
 
     def __init__(self, model: Model, nodes_each: int | None = None) -> None:
         """Cut after about `nodes_each` nodes, or by default before some of the layers."""
-        inferred = {x.name: dtype for x, (dtype, _) in inferred_types(model).items() if dtype is not None}
-        self._types = {name: inferred.get(name, x.dtype) for name, x in model.tensors().items()}
-        self._model, self._nodes = model, model.graph.nodes
+        self._model = model
+        self._nodes = model.graph.nodes
+        self._types = _tensor_types(model)
+
+        # The positions of the node that makes each tensor, and of the last node that reads it.
         self._made_at = dict.fromkeys(model.graph.inputs, -1)
         self._last_read: dict[Tensor, int] = {}
         for position, node in enumerate(self._nodes):
-            self._made_at |= dict.fromkeys((tensor for tensor in node.outputs if tensor.name), position)
+            self._made_at |= {tensor: position for tensor in node.outputs if tensor.name}
             self._last_read |= dict.fromkeys(node_reads(node), position)
-        blocked = self._crossing(x for x, at in self._made_at.items() if at >= 0 and not _can_feed(self._types[x.name]))
+        # The model's outputs count as read only after this, as one that no node reads is never fed to a section.
+        places = self._possible_cuts()
         self._last_read |= dict.fromkeys(model.graph.outputs, len(self._nodes))
-        places = [position for position in range(len(self._nodes)) if not blocked[position]]
+
         cuts = places[nodes_each::nodes_each] if nodes_each else self._cuts_before_layers(places)
         self._starts = [0, *cuts, len(self._nodes)]
-        spans = enumerate(self._nodes[start:end] for start, end in pairwise(self._starts))
-        self.section_of = {inner.name: index for index, span in spans for node in span for inner in with_inner(node)}
+        self.section_of: dict[str, int] = {}
+        for index, (start, end) in enumerate(pairwise(self._starts)):
+            for node in self._nodes[start:end]:
+                self.section_of |= {inner.name: index for inner in with_inner(node)}
 
     def __len__(self) -> int:
         return len(self._starts) - 1
 
     def model(self, first: int, last: int) -> Model:
         """Sections `first` to `last` as a model. It returns all that later ones, or the user, read."""
-        start, end = self._starts[first], self._starts[last + 1]
+        start = self._starts[first]
+        end = self._starts[last + 1]
         nodes = self._nodes[start:end]
-        inputs = list({x: None for node in nodes for x in node_reads(node) if self._made_at.get(x, end) < start})
-        outputs = [x for node in nodes for x in node.outputs if x.name and self._last_read.get(x, 0) >= end]
+        read = dict.fromkeys(tensor for node in nodes for tensor in node_reads(node))
+        made = [tensor for node in nodes for tensor in node.outputs if tensor.name]
+        inputs = [tensor for tensor in read if self._made_at.get(tensor, end) < start]
+        outputs = [tensor for tensor in made if self._last_read.get(tensor, 0) >= end]
         section = self._model.subset(nodes, inputs, outputs)
         for tensor in section.graph.inputs:
             tensor.dtype = self._types[tensor.name]
         return section
 
     def alive_after(self, index: int) -> set[str]:
+        """The names of the tensors that exist after a section has run, and that are still needed."""
         end = self._starts[index + 1]
-        return {x.name for x, made_at in self._made_at.items() if made_at < end <= self._last_read.get(x, -1)}
+        made = (tensor for tensor, position in self._made_at.items() if position < end)
+        return {tensor.name for tensor in made if self._last_read.get(tensor, -1) >= end}
+
+    def _possible_cuts(self) -> list[int]:
+        """The positions at which every tensor that crosses can be fed to the next section."""
+        computed = (tensor for tensor, position in self._made_at.items() if position >= 0)
+        unfeedable = self._crossing(tensor for tensor in computed if not _can_feed(self._types[tensor.name]))
+        return [position for position in range(len(self._nodes)) if not unfeedable[position]]
 
     def _cuts_before_layers(self, places: list[int]) -> list[int]:
         """Cuts that split no fusion, at the layers where the fewest tensors cross."""
         crossing = self._crossing(self._made_at)
-        places = [position for position in places if self._nodes[position].kind in LAYER_OPS][1:]
-        width = max(-(-len(places) // _MOST_SECTIONS), 1)
-        return [min(places[start : start + width], key=crossing.__getitem__) for start in range(0, len(places), width)]
+        layers = [position for position in places if self._nodes[position].kind in LAYER_OPS]
+        candidates = layers[1:]  # a cut before the first would leave a section with no layer
+        width = max(math.ceil(len(candidates) / _MOST_SECTIONS), 1)
+        groups = [candidates[start : start + width] for start in range(0, len(candidates), width)]
+        return [min(group, key=lambda position: crossing[position]) for group in groups]
 
     def _crossing(self, tensors: Iterable[Tensor]) -> list[int]:
         """How many of these tensors would cross a cut before each node."""
@@ -64,6 +83,12 @@ class Sections:
             changes[self._made_at[tensor] + 1] += 1
             changes[self._last_read.get(tensor, self._made_at[tensor]) + 1] -= 1
         return list(accumulate(changes))
+
+
+def _tensor_types(model: Model) -> dict[str, Any]:
+    """Each tensor's type: the one that onnx infers, or else the one that it has."""
+    inferred = {tensor.name: dtype for tensor, (dtype, _) in inferred_types(model).items() if dtype is not None}
+    return {name: inferred.get(name, tensor.dtype) for name, tensor in model.tensors().items()}
 
 
 def _can_feed(dtype: Any) -> bool:

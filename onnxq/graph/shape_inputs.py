@@ -15,17 +15,21 @@ _SHAPE_OPERANDS = {
 
 def shape_inputs(model: Model) -> list[Tensor]:
     """The integer inputs that some shape is computed from."""
-    pending = [x for node in model.nodes() for i in _SHAPE_OPERANDS.get(node.kind, ()) if (x := node.input(i))]
+    pending: list[Tensor] = []
+    for node in model.nodes():
+        operands = map(node.input, _SHAPE_OPERANDS.get(node.kind, ()))
+        pending += [tensor for tensor in operands if tensor is not None]
     reached = set(pending)
     while pending:
-        node = pending.pop().producer
-        if node is not None and node.kind not in ("Shape", "Size"):
-            pending += (new := [tensor for tensor in node.inputs if tensor not in reached])
+        producer = pending.pop().producer
+        if producer is not None and producer.kind not in ("Shape", "Size"):
+            new = [tensor for tensor in producer.inputs if tensor not in reached]
+            pending += new
             reached.update(new)
-    integers = [x for x in model.graph.inputs if x in reached and x.dtype is not None and x.dtype.kind == "i"]
-    return [tensor for tensor in integers if tensor.is_static]
+    integers = [tensor for tensor in model.graph.inputs if tensor.dtype is not None and tensor.dtype.kind == "i"]
+    return [tensor for tensor in integers if tensor in reached and tensor.is_static]
 
 
 def value_count(tensor: Tensor) -> int:
-    """How many values such an input holds."""
+    """How many values an input that sets a shape holds."""
     return math.prod(tensor.dim(axis) or 0 for axis in range(tensor.rank or 0))

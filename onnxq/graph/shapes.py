@@ -15,7 +15,9 @@ from onnxq.graph.to_proto import skeleton
 def infer_shapes(model: Model) -> None:
     """Set the types and shapes that onnx can infer. Where it gives up, they stay as they are."""
     for tensor, (dtype, shape) in inferred_types(model).items():
-        tensor.dtype, tensor.shape = tensor.dtype if dtype is None else dtype, shape
+        tensor.shape = shape
+        if dtype is not None:
+            tensor.dtype = dtype
 
 
 def inferred_types(model: Model) -> dict[Tensor, tuple[Any, Shape | None]]:
@@ -25,7 +27,11 @@ def inferred_types(model: Model) -> dict[Tensor, tuple[Any, Shape | None]]:
     except (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError) as cause:
         raise_if_out_of_memory(cause)
         return {}
-    tensors = {k: x for k, x in model.tensors().items() if isinstance(x, Variable) and x not in model.graph.inputs}
+    tensors = {
+        name: tensor
+        for name, tensor in model.tensors().items()
+        if isinstance(tensor, Variable) and tensor not in model.graph.inputs
+    }
     return {tensors[info.name]: type_and_shape(info) for info in _value_infos(inferred.graph) if info.name in tensors}
 
 
@@ -43,13 +49,18 @@ def shapes_conflict(first: Shape | None, second: Shape | None) -> bool:
     """Whether two shapes are known to differ."""
     if first is None or second is None:
         return False
-    differ = (isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(first, second, strict=True))
-    return len(first) != len(second) or any(differ)
+    if len(first) != len(second):
+        return True
+    lengths = zip(first, second, strict=True)
+    return any(isinstance(left, int) and isinstance(right, int) and left != right for left, right in lengths)
 
 
 def shape_text(shape: Shape | None) -> str:
     """A shape as messages show it."""
-    return "any shape" if shape is None else f"[{', '.join('?' if d is None else str(d) for d in shape)}]"
+    if shape is None:
+        return "any shape"
+    lengths = ("?" if length is None else str(length) for length in shape)
+    return f"[{', '.join(lengths)}]"
 
 
 def _value_infos(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
@@ -66,13 +77,16 @@ def clear_conflicting_axis_names(model: Model, seen: Mapping[str, tuple[list[int
 
     Axes of one name must be equal, and TensorRT refuses a model where they are not. Paddle names them all "?".
     """
-    axes: dict[str, list[tuple[Any, tuple[int, int]]]] = {}
+    axes: list[onnx.TensorShapeProto.Dimension] = []
+    ranges_by_name: dict[str, set[tuple[int, int]]] = {}
     for tensor in model.graph.inputs:
         if tensor.declared is not None and tensor.name in seen:
             tensor.declared = copy_without(tensor.declared)
-            for axis, *ends in zip(tensor.declared.type.tensor_type.shape.dim, *seen[tensor.name], strict=False):
-                axes.setdefault(axis.dim_param, []).append((axis, (ends[0], ends[1])))
-    for name, named in axes.items():
-        if name and len({ends for _, ends in named}) > 1:
-            for axis, _ in named:
-                axis.ClearField("dim_param")
+            declared_axes = tensor.declared.type.tensor_type.shape.dim
+            least_shape, greatest_shape = seen[tensor.name]
+            for axis, least, greatest in zip(declared_axes, least_shape, greatest_shape, strict=False):
+                axes.append(axis)
+                ranges_by_name.setdefault(axis.dim_param, set()).add((least, greatest))
+    for axis in axes:
+        if axis.dim_param and len(ranges_by_name[axis.dim_param]) > 1:
+            axis.ClearField("dim_param")

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import chain, zip_longest
+from itertools import product
 
 from onnxq.errors import Error, nearest
 from onnxq.graph.from_proto import type_and_shape
@@ -20,14 +20,12 @@ _GENERIC_WORDS = re.compile(r"input", re.IGNORECASE)
 
 def named_state(model: Model, patterns: Sequence[str]) -> dict[str, str]:
     """The inputs that "INPUT=OUTPUT" patterns name, each with its output. A `*` is the same text on both sides."""
-    inputs, outputs, pairs = model.graph.inputs, {tensor.name: tensor for tensor in model.graph.outputs}, {}
+    outputs = {tensor.name: tensor for tensor in model.graph.outputs}
+    pairs = {}
     for pattern in patterns:
-        left, _, right = pattern.partition("=")
-        expression = re.compile("(.*)".join(map(re.escape, left.split("*"))))
-        if not (matches := [(x, found) for x in inputs if (found := expression.fullmatch(x.name))]):
-            raise Error(f"--state {left!r} matches no input. The nearest: {nearest(left, (x.name for x in inputs))}")
-        for tensor, found in matches:
-            name = "".join(chain(*zip_longest(right.split("*"), found.groups()[: right.count("*")], fillvalue="")))
+        input_pattern, _, output_pattern = pattern.partition("=")
+        for tensor, wildcards in _matching_inputs(model, input_pattern).items():
+            name = _with_wildcards_filled(output_pattern, wildcards)
             if name not in outputs:
                 raise Error(
                     f"--state {pattern!r} gives {name!r}, which is no output. The nearest: {nearest(name, outputs)}"
@@ -41,6 +39,25 @@ def named_state(model: Model, patterns: Sequence[str]) -> dict[str, str]:
     return pairs
 
 
+def _matching_inputs(model: Model, pattern: str) -> dict[Tensor, Sequence[str]]:
+    """The inputs that a pattern matches, each with the text that every `*` stands for."""
+    expression = re.compile("(.*)".join(map(re.escape, pattern.split("*"))))
+    matches: dict[Tensor, Sequence[str]] = {}
+    for tensor in model.graph.inputs:
+        if match := expression.fullmatch(tensor.name):
+            matches[tensor] = match.groups()
+    if not matches:
+        names = [tensor.name for tensor in model.graph.inputs]
+        raise Error(f"--state {pattern!r} matches no input. The nearest: {nearest(pattern, names)}")
+    return matches
+
+
+def _with_wildcards_filled(pattern: str, wildcards: Sequence[str]) -> str:
+    """The pattern with each `*` replaced by the next of `wildcards`, or by nothing once those run out."""
+    remaining = iter(wildcards)
+    return re.sub(r"\*", lambda _: next(remaining, ""), pattern)
+
+
 def likely_state(model: Model, inputs: Sequence[Tensor], taken: Collection[str]) -> dict[str, str]:
     """Those of the inputs that only one output can feed: by name, else by structure, else by shape.
 
@@ -51,15 +68,17 @@ def likely_state(model: Model, inputs: Sequence[Tensor], taken: Collection[str])
     outputs = [tensor for tensor in model.graph.outputs if tensor.name not in taken]
     pairs: dict[str, str] = {}
     for test in (_are_named_alike, _is_continued_by, _is_state_of_that_shape):
-        free = [x for x in outputs if x.name not in pairs.values()]
-        found = [(x, y) for x in inputs if x.name not in pairs for y in free if _fits(x, y) and test(x, y)]
-        counts = Counter(chain(*found))
+        free_inputs = [tensor for tensor in inputs if tensor.name not in pairs]
+        free_outputs = [tensor for tensor in outputs if tensor.name not in pairs.values()]
+        candidates = product(free_inputs, free_outputs)
+        found = [(given, output) for given, output in candidates if _fits(given, output) and test(given, output)]
+        counts = Counter(tensor for pair in found for tensor in pair)
         pairs |= {given.name: output.name for given, output in found if counts[given] == counts[output] == 1}
     return pairs
 
 
 def _are_named_alike(given: Tensor, output: Tensor) -> bool:
-    """As `mean` and `new_mean` are. Exporters call any tensors `input_2` and `output_2`."""
+    """Whether two names pair up, as `mean` and `new_mean` do. Generic ones, as `input_2` and `output_2`, do not."""
     role = _role(given.name)
     is_specific = any(map(str.isalpha, role)) and not _GENERIC_WORDS.search(given.name)
     return role == _role(output.name) and (is_specific or _is_called_state(given))
@@ -88,10 +107,14 @@ def _shape(output: Tensor) -> Shape | None:
 def _source_of(output: Tensor) -> Tensor | None:
     """What an output continues: the front of a Concat, or the initial state of a recurrent layer."""
     tensor = _unmoved(output)
-    if (node := tensor.producer) is None or node.kind not in ("Concat", *RECURRENT_OPS):
+    node = tensor.producer
+    if node is None or node.kind not in ("Concat", *RECURRENT_OPS):
         return None
-    index = 0 if node.kind == "Concat" else _FIRST_STATE_OPERAND + list(node.outputs).index(tensor) - 1
-    start = node.input(index)
+    if node.kind == "Concat":
+        start = node.input(0)
+    else:
+        state_number = list(node.outputs).index(tensor) - 1  # the first output is the sequence, and the states follow
+        start = node.input(_FIRST_STATE_OPERAND + state_number)
     return None if start is None else _unmoved(start)
 
 

@@ -16,7 +16,8 @@ def can_tap(graph: Graph) -> bool:
     while graph.owner is not None:
         if graph.owner.kind not in ("If", "Loop", "Scan") or (size_varies and graph.owner.op == "Scan"):
             return False
-        size_varies = size_varies or graph.owner.op != "Scan"
+        if graph.owner.op != "Scan":
+            size_varies = True
         graph = graph.owner.graph
     return True
 
@@ -30,7 +31,8 @@ def tap(model: Model, tensor: Tensor, graph: Graph) -> str:
     while graph.owner is not None:
         flat = model.add(graph, "Reshape", [tensor, _FLAT], model.variable("tap", FLOAT32))
         lift = {"If": _out_of_branch, "Loop": _out_of_loop, "Scan": _out_of_scan}[graph.owner.op]
-        tensor, graph = lift(model, flat, graph, graph.owner), graph.owner.graph
+        tensor = lift(model, flat, graph, graph.owner)
+        graph = graph.owner.graph
     if not tensor.is_output:
         tensor.is_output = True
         graph.outputs.append(tensor)
@@ -45,20 +47,23 @@ def tap_shape(model: Model, tensor: Tensor) -> str:
 def _out_of_branch(model: Model, flat: Tensor, branch: Graph, node: Node) -> Tensor:
     for body in node.bodies:
         nothing = model.variable("tap", FLOAT32)
-        body.outputs.append(flat if body is branch else model.add(body, "Identity", [_NOTHING], nothing))
+        if body is branch:
+            body.outputs.append(flat)
+        else:
+            body.outputs.append(model.add(body, "Identity", [_NOTHING], nothing))
     node.outputs.append(model.variable("tap", FLOAT32))
     return node.outputs[-1]
 
 
 def _out_of_loop(model: Model, flat: Tensor, body: Graph, node: Node) -> Tensor:
-    """Carried in a sequence, as a scan output would need the same size in every iteration."""
+    """Collect the values in a loop-carried sequence, as a scan output would need the same size in every iteration."""
 
     def sequence() -> Tensor:
         tensor = model.variable("taps")
         tensor.declared = helper.make_tensor_sequence_value_info(tensor.name, onnx.TensorProto.FLOAT, None)
         return tensor
 
-    carried = len(body.inputs) - 2
+    carried = len(body.inputs) - 2  # the first two are the iteration's number and the condition
     body.inputs.append(sequence())
     body.outputs.insert(1 + carried, model.add(body, "SequenceInsert", [body.inputs[-1], flat], sequence()))
     node.set_input(2 + carried, model.add(node.graph, "SequenceConstruct", [_NOTHING], sequence()))

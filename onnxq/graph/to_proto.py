@@ -46,8 +46,9 @@ def skeleton(model: Model, as_declared: bool) -> tuple[onnx.ModelProto, dict[str
                 proto.graph.sparse_initializer[-1].values.name = name
         elif tensor in bodies:
             written[bodies[tensor]].initializer.append(numpy_helper.from_array(tensor.values, name))
-        elif tensor.values.nbytes > _LARGEST_INLINE_BYTES and tensor.values.dtype.kind not in "OSUc":
+        elif _stays_outside(tensor.values):
             arrays[name] = tensor.values
+            # The location is a placeholder. Readers of a skeleton find the array by the tensor's name.
             stored = proto.graph.initializer.add(name=name, dims=tensor.values.shape)
             stored.data_type = helper.np_dtype_to_tensor_dtype(tensor.values.dtype)
             stored.data_location = onnx.TensorProto.EXTERNAL
@@ -79,6 +80,11 @@ def raw_bytes(values: Array) -> Array:
     return np.frombuffer(numpy_helper.from_array(values).raw_data, np.uint8)
 
 
+def _stays_outside(values: Array) -> bool:
+    """Whether a skeleton leaves an array out: a large one, unless it holds strings or complex numbers."""
+    return values.nbytes > _LARGEST_INLINE_BYTES and values.dtype.kind not in "OSUc"
+
+
 def _write_graph(graph: Graph, proto: onnx.GraphProto, as_declared: bool, protos: dict[Graph, onnx.GraphProto]) -> None:
     """Write a graph without its constants. `protos` gets it and each of its bodies."""
     protos[graph] = proto
@@ -95,7 +101,8 @@ def _write_graph(graph: Graph, proto: onnx.GraphProto, as_declared: bool, protos
             written.MergeFrom(node.notes)
         for name, value in node.attrs.items():
             if isinstance(value, Graph):
-                _write_graph(value, written.attribute.add(name=name, type=AttributeProto.GRAPH).g, as_declared, protos)
+                attribute = written.attribute.add(name=name, type=AttributeProto.GRAPH)
+                _write_graph(value, attribute.g, as_declared, protos)
             else:
                 _write_attribute(name, value, written.attribute.add())
         if node.domain:  # inference cannot see through a custom op, but can go on from its outputs' types
@@ -109,7 +116,8 @@ def _write_attribute(name: str, value: Any, proto: AttributeProto) -> None:
     elif isinstance(value, str):
         proto.CopyFrom(helper.make_attribute(name, value.encode(errors="surrogateescape")))
     else:
-        proto.CopyFrom(helper.make_attribute(name, value, attr_type=AttributeProto.INTS if value == [] else None))
+        attr_type = AttributeProto.INTS if value == [] else None  # onnx cannot infer the type of an empty list
+        proto.CopyFrom(helper.make_attribute(name, value, attr_type=attr_type))
 
 
 def _value_info(tensor: Tensor, as_declared: bool, with_shape: bool) -> onnx.ValueInfoProto:
@@ -134,7 +142,8 @@ def _unpickled(content: bytes, arrays: dict[str, Array], label: str, types: dict
 def _pickled(model: Model) -> tuple[Any, ...]:
     """For a cluster's workers. Linked nodes would overflow the stack of pickle's own walk."""
     proto, arrays = skeleton(model, as_declared=True)
-    types = {name: (x.dtype, x.shape) for name, x in model.tensors().items() if not isinstance(x, Constant)}
+    variables = (tensor for tensor in model.tensors().values() if not isinstance(tensor, Constant))
+    types = {tensor.name: (tensor.dtype, tensor.shape) for tensor in variables}
     return _unpickled, (proto.SerializeToString(), arrays, model.label, types)
 
 

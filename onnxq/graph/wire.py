@@ -8,13 +8,17 @@ from collections.abc import Callable
 from google.protobuf.message import DecodeError, Message
 from onnx import GraphProto, ModelProto, TensorProto
 
+from onnxq.graph.external_data import point_outside
 from onnxq.graph.from_proto import copy_without
 
 Chunks = list[bytes | memoryview]
 IN_PLACE = "\0"
 """The location of a weight that was left in the model's own file. No sidecar can have that name."""
-_VARINT, _DELIMITED, _FIXED_WIDTHS = 0, 2, {1: 8, 5: 4}
-_LEAST_LEFT_BYTES = 1 << 16
+# A tag is a field's number times 8, plus one of these wire types.
+_VARINT = 0
+_DELIMITED = 2
+_FIXED_WIDTHS = {1: 8, 5: 4}
+_LEAST_LEFT_BYTES = 1 << 16  # protobuf reads smaller weights itself
 
 
 def with_field(message: Message, name: str, entries: list[Chunks]) -> Chunks:
@@ -30,58 +34,75 @@ def with_field(message: Message, name: str, entries: list[Chunks]) -> Chunks:
 def parse_without_weights(content: memoryview) -> ModelProto:
     """Each large initializer of the main graph becomes external data at `IN_PLACE`, with its offset in `content`."""
 
-    def values(start: int, end: int) -> Chunks:
-        stub = TensorProto(data_location=TensorProto.EXTERNAL)
-        for key, value in (("location", IN_PLACE), ("offset", start), ("length", end - start)):
-            stub.external_data.add(key=key, value=str(value))
-        stubs.append(stub.SerializeToString())
-        return []
+    def rewrite_tensor(start: int, end: int) -> Chunks:
+        stubs: Chunks = []
 
-    def tensor(start: int, end: int) -> Chunks:
-        stubs.clear()
-        fields = _replacing(content, start, end, TensorProto.RAW_DATA_FIELD_NUMBER, values)
-        return _delimited(GraphProto.INITIALIZER_FIELD_NUMBER, [*fields, *stubs])  # last, as a later field wins
+        def leave_in_place(data_start: int, data_end: int) -> Chunks:
+            stub = TensorProto()
+            point_outside(stub, IN_PLACE, data_start, data_end - data_start)
+            stubs.append(stub.SerializeToString())
+            return []
 
-    def graph(start: int, end: int) -> Chunks:
-        fields = _replacing(content, start, end, GraphProto.INITIALIZER_FIELD_NUMBER, tensor)
+        fields = _replacing(content, start, end, TensorProto.RAW_DATA_FIELD_NUMBER, leave_in_place)
+        # The stubs go last, as a later field wins over an earlier one.
+        return _delimited(GraphProto.INITIALIZER_FIELD_NUMBER, [*fields, *stubs])
+
+    def rewrite_graph(start: int, end: int) -> Chunks:
+        fields = _replacing(content, start, end, GraphProto.INITIALIZER_FIELD_NUMBER, rewrite_tensor)
         return _delimited(ModelProto.GRAPH_FIELD_NUMBER, fields)
 
-    stubs: Chunks = []
-    return ModelProto.FromString(b"".join(_replacing(content, 0, len(content), ModelProto.GRAPH_FIELD_NUMBER, graph)))
+    chunks = _replacing(content, 0, len(content), ModelProto.GRAPH_FIELD_NUMBER, rewrite_graph)
+    return ModelProto.FromString(b"".join(chunks))
 
 
 def _replacing(content: memoryview, start: int, end: int, number: int, new: Callable[[int, int], Chunks]) -> Chunks:
     """The message from `start` to `end`. `new` gets the span of each large field of this number, and replaces it."""
     chunks: Chunks = []
+    unchanged_from = start
     position = start
-    while (head := position) < end:
+    while position < end:
+        field_start = position
         tag, position = _varint(content, position)
-        if tag & 7 == _VARINT:
-            position = _varint(content, position)[1]
-        elif tag & 7 == _DELIMITED:
-            length, first = _varint(content, position)
-            position = first + length
-            if tag >> 3 == number and length >= _LEAST_LEFT_BYTES and position <= end:
-                chunks += [content[start:head], *new(first, position)]
-                start = position
-        elif tag & 7 in _FIXED_WIDTHS:
-            position += _FIXED_WIDTHS[tag & 7]
-        if tag < 8 or tag & 7 not in (_VARINT, _DELIMITED, *_FIXED_WIDTHS) or position > end:
+        field_number, wire_type = divmod(tag, 8)
+        if wire_type == _VARINT:
+            _, position = _varint(content, position)
+        elif wire_type == _DELIMITED:
+            length, value_start = _varint(content, position)
+            position = value_start + length
+            if field_number == number and length >= _LEAST_LEFT_BYTES and position <= end:
+                chunks.append(content[unchanged_from:field_start])
+                chunks += new(value_start, position)
+                unchanged_from = position
+        elif wire_type in _FIXED_WIDTHS:
+            position += _FIXED_WIDTHS[wire_type]
+        else:
             raise DecodeError
-    return [*chunks, content[start:end]]
+        if field_number == 0 or position > end:
+            raise DecodeError
+    return [*chunks, content[unchanged_from:end]]
 
 
 def _delimited(number: int, content: Chunks) -> Chunks:
+    """A field that holds a message or bytes."""
+    tag = number * 8 + _DELIMITED
     length = sum(map(len, content))
-    digits = [length >> shift & 127 for shift in range(0, max(length.bit_length(), 1), 7)]
-    return [bytes([number << 3 | _DELIMITED, *(digit | 128 for digit in digits[:-1]), digits[-1]]), *content]
+    return [_varint_bytes(tag) + _varint_bytes(length), *content]
+
+
+def _varint_bytes(value: int) -> bytes:
+    """A number in base 128, lowest digit first. Each byte but the last has its top bit set."""
+    digits = []
+    while value >= 128:
+        value, digit = divmod(value, 128)
+        digits.append(digit | 128)
+    return bytes([*digits, value])
 
 
 def _varint(content: memoryview, position: int) -> tuple[int, int]:
-    """A number in base 128, and the position after it."""
+    """The number that `_varint_bytes` encodes at a position, and the position after it."""
     value = 0
     for index, byte in enumerate(content[position : position + 10]):
-        value |= (byte & 127) << 7 * index
+        value |= (byte & 127) << (7 * index)
         if byte < 128:
             return value, position + index + 1
     raise DecodeError

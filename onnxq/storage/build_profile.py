@@ -10,41 +10,77 @@ from onnxq.storage.metadata import read_metadata, recorded_profile
 
 @dataclass(frozen=True)
 class BuildProfile:
-    """The least and the greatest of each thing that the graph leaves open."""
+    """The range of each input that an engine is built for."""
 
     shapes: Ends
-    """Of the dynamic inputs."""
+    """The least and the greatest shape of each dynamic input."""
     values: Ends
-    """Of the inputs that set a shape, such as a Resize's `sizes`."""
+    """The least and the greatest values of each input that sets a shape, such as a Resize's `sizes`."""
     unknown: list[Tensor]
     """The inputs of either kind that no sample has shown."""
 
 
 def build_profile(model: Model, seen: DataProfile | None = None) -> BuildProfile:
     """The profile that holds the data `seen`. By default that is what calibration saw, up to --max-batch."""
-    max_batch = read_metadata(model).get("max_batch", 0) if seen is None else 0
-    seen = seen or recorded_profile(model)
-    dynamic, setting = [x for x in model.graph.inputs if x.shape and not x.is_static], shape_inputs(model)
-    known = {x.name: ends for x in dynamic if (ends := _batch_of_one(x))} | seen.shapes
-    shapes = {x.name: known[x.name] for x in dynamic if x.name in known}
-    for tensor, axis in batch_axes(model) if max_batch else ():
-        if tensor.name in shapes:
-            least, most = shapes[tensor.name] = list(shapes[tensor.name][0]), list(shapes[tensor.name][1])
-            least[axis], most[axis] = 1, max_batch
-    values = {x.name: seen.integers[x.name] for x in setting if x.name in seen.integers}
-    unknown = [x for x in dynamic if x.name not in shapes] + [x for x in setting if x.name not in values]
+    max_batch = 0
+    if seen is None:
+        seen = recorded_profile(model)
+        max_batch = read_metadata(model).get("max_batch", 0)
+
+    seen_shapes = seen.shapes
+    shapes: Ends = {}
+    values: Ends = {}
+    unknown = []
+    for tensor in model.graph.inputs:
+        if not tensor.shape or tensor.is_static:
+            continue
+        ends = seen_shapes.get(tensor.name) or _batch_of_one(tensor)
+        if ends is None:
+            unknown.append(tensor)
+        else:
+            shapes[tensor.name] = ends
+    for tensor in shape_inputs(model):
+        if tensor.name in seen.integers:
+            values[tensor.name] = seen.integers[tensor.name]
+        else:
+            unknown.append(tensor)
+    if max_batch:
+        shapes = _with_batches_up_to(max_batch, shapes, model)
     return BuildProfile(shapes, values, unknown)
 
 
 def batch_axes(model: Model) -> list[tuple[Tensor, int]]:
     """Each input's axis 0 where that is dynamic, and every other axis that has the name of one of those."""
-    inputs = [tensor for tensor in model.graph.inputs if tensor.shape]
-    leading = [tensor for tensor in inputs if tensor.dim(0) is None]
-    names = {x.shape[0] for x in leading if x.shape and x.shape.count(x.shape[0]) == 1} - {None, ""}
-    named = [(x, axis) for x in inputs for axis, name in enumerate(x.shape or ()) if axis and name in names]
-    return [(tensor, 0) for tensor in leading] + named
+    shapes = {tensor: list(tensor.shape) for tensor in model.graph.inputs if tensor.shape}
+    axes = []
+    batch_names = set()
+    for tensor, shape in shapes.items():
+        if tensor.dim(0) is None:
+            axes.append((tensor, 0))
+            if shape[0] and shape.count(shape[0]) == 1:  # a name that several of its axes share says nothing
+                batch_names.add(shape[0])
+    for tensor, shape in shapes.items():
+        axes += [(tensor, axis) for axis in range(1, len(shape)) if shape[axis] in batch_names]
+    return axes
+
+
+def _with_batches_up_to(max_batch: int, shapes: Ends, model: Model) -> Ends:
+    widened = dict(shapes)
+    for tensor, axis in batch_axes(model):
+        if tensor.name in widened:
+            least, most = map(list, widened[tensor.name])
+            least[axis] = 1
+            most[axis] = max_batch
+            widened[tensor.name] = (least, most)
+    return widened
 
 
 def _batch_of_one(tensor: Tensor) -> tuple[list[int], list[int]] | None:
-    rest = [length for axis in range(1, tensor.rank or 0) if (length := tensor.dim(axis)) is not None]
-    return ([1, *rest], [1, *rest]) if len(rest) + 1 == tensor.rank else None
+    """The least and the greatest shape for one sample, if the graph fixes every axis but the first."""
+    shape = [1]
+    for axis in range(1, tensor.rank or 0):
+        length = tensor.dim(axis)
+        if length is None:
+            return None
+        shape.append(length)
+    return shape, list(shape)

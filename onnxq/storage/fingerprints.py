@@ -54,15 +54,18 @@ def structure_fingerprint(source: Model) -> str:
 
 def _node(node: Node) -> str:
     attributes = {name: _canonical(value) for name, value in node.attrs.items()}
-    edges = [[tensor.name for tensor in side] for side in (node.inputs, node.outputs)]
-    return _digest([node.kind, "" if node.notes is None else node.notes.overload, edges, attributes])
+    overload = "" if node.notes is None else node.notes.overload
+    return _digest([node.kind, overload, _edge_names(node), attributes])
+
+
+def _edge_names(owner: Node | Graph) -> list[list[str]]:
+    return [[tensor.name for tensor in owner.inputs], [tensor.name for tensor in owner.outputs]]
 
 
 def _canonical(value: Any) -> Any:
     """A value as plain data. Protobuf's own bytes may differ from one of its versions to the next."""
     if isinstance(value, Graph):
-        edges = [[tensor.name for tensor in side] for side in (value.inputs, value.outputs)]
-        return [edges, sorted(map(_node, value.nodes))]
+        return [_edge_names(value), sorted(map(_node, value.nodes))]
     if isinstance(value, onnx.TensorProto) and value.data_location != onnx.TensorProto.EXTERNAL:
         return _array(numpy_helper.to_array(value))
     if isinstance(value, Message):

@@ -12,7 +12,8 @@ from onnxq.data.profile import DataProfile
 from onnxq.graph.ir import Model
 from onnxq.numerics.arrays import Array, along
 
-_KEY, _VERSION = "onnxq", 1
+_KEY = "onnxq"
+_VERSION = 1
 _CORRECTIONS = "corrections"
 ShapeRanges = Mapping[str, tuple[list[int], list[int]]]
 """The least and the greatest length along each axis of each input."""
@@ -28,6 +29,7 @@ class ChannelTransform:
     shift: Array
 
     def undo(self, values: Array) -> Array:
+        """The values of the source's tensor, from those of the changed one."""
         return values * along(self.factor, self.axis, values.ndim) + along(self.shift, self.axis, values.ndim)
 
     def to_json(self) -> list[Any]:
@@ -44,8 +46,10 @@ def write_metadata(model: Model, **entries: Any) -> None:
 def record_corrections(model: Model, corrections: Mapping[str, Array]) -> None:
     """Note, by layer, the part of its bias that offsets the rounding of a Q node, and is wrong without that node."""
     if corrections:
-        packed = {name: _packed(shift) for name, shift in {**recorded_corrections(model), **corrections}.items()}
-        write_metadata(model, **read_metadata(model) | {_CORRECTIONS: packed})
+        merged = {**recorded_corrections(model), **corrections}
+        entries = read_metadata(model)
+        entries[_CORRECTIONS] = {name: _packed(shift) for name, shift in merged.items()}
+        write_metadata(model, **entries)
 
 
 def recorded_corrections(model: Model) -> dict[str, Array]:
@@ -65,8 +69,9 @@ def remove_metadata(model: Model) -> None:
 
 def read_metadata(model: Model) -> dict[str, Any]:
     """onnxq's entry in a model, or nothing. It only saves the user some options, so damage is no error."""
+    text = next((entry.value for entry in model.header.metadata_props if entry.key == _KEY), "{}")
     try:
-        entries = json.loads(next((entry.value for entry in model.header.metadata_props if entry.key == _KEY), "{}"))
+        entries = json.loads(text)
     except ValueError:
         return {}
     return entries if isinstance(entries, dict) else {}
@@ -82,16 +87,18 @@ def recorded_profile(model: Model) -> DataProfile:
 
 def profile_entries(profile: DataProfile) -> dict[str, Any]:
     """What `write_metadata` takes for `recorded_profile` to read."""
-    least, most = ({name: ends[end] for name, ends in profile.integers.items()} for end in (0, 1))
+    least = {name: low for name, (low, _) in profile.integers.items()}
+    most = {name: high for name, (_, high) in profile.integers.items()}
     return {"shapes": profile.shapes, "values": most, "least_values": least}
 
 
 def changed_tensors(model: Model) -> dict[str, ChannelTransform]:
     """The layer outputs that rewrites changed, each with its transform."""
-    return {
-        name: ChannelTransform(origin, axis, *_unpacked(packed).reshape(2, -1))
-        for name, (origin, axis, packed) in read_metadata(model).get("changed", {}).items()
-    }
+    transforms = {}
+    for name, (origin, axis, packed) in read_metadata(model).get("changed", {}).items():
+        factor, shift = _unpacked(packed).reshape(2, -1)
+        transforms[name] = ChannelTransform(origin, axis, factor, shift)
+    return transforms
 
 
 def _packed(values: Array) -> str:

@@ -18,7 +18,8 @@ from onnxq.graph.ir import Model
 from onnxq.numerics.histogram import Histogram, Statistics
 from onnxq.storage.fingerprints import fingerprint, structure_fingerprint
 
-FORMAT, VERSION = "onnxq-statistics", 1
+FORMAT = "onnxq-statistics"
+VERSION = 1
 _LARGEST_BYTES = 1 << 33
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error)
 
@@ -37,6 +38,7 @@ class Shard:
     """A hash of the whole data's first run, with its length."""
 
     def overlaps(self, other: "Shard") -> bool:
+        """Whether two shards share samples. Shards take turns, so those of two splits meet where their indices do."""
         if self.count == other.count:
             return self.digest == other.digest and self.index == other.index
         return self.origin == other.origin and (self.index - other.index) % math.gcd(self.count, other.count) == 0
@@ -65,13 +67,19 @@ class SavedStatistics:
 
     @property
     def missing_shards(self) -> list[str]:
+        """The shards, each as "index/count", that would complete the data."""
         present = {(shard.origin, shard.index, shard.count) for shard in self.shards}
-        sets = {(origin, count) for origin, _, count in present}
-        if len({origin for origin, _ in sets}) < len(sets):  # split in several ways, which may still cover it all
+        splits = {(shard.origin, shard.count) for shard in self.shards}
+        origins = {shard.origin for shard in self.shards}
+        if len(origins) < len(splits):  # split in several ways, which may still cover it all
             return []
-        return [f"{i}/{n}" for origin, n in sorted(sets) for i in range(1, n + 1) if (origin, i, n) not in present]
+        missing = []
+        for origin, count in sorted(splits):
+            missing += [f"{index}/{count}" for index in range(1, count + 1) if (origin, index, count) not in present]
+        return missing
 
     def is_of(self, source: Model) -> bool:
+        """Whether they were measured on this model."""
         return self.structure in (None, structure_fingerprint(source)) and self.fingerprint == fingerprint(source)
 
     def require_model(self, source: Model) -> None:
@@ -88,6 +96,7 @@ class SavedStatistics:
 
     def _write(self, file: BinaryIO) -> None:
         histograms = dict(sorted(self.statistics.histograms.items()))
+        magnitudes = sorted(self.statistics.magnitudes.items())
         header = {
             "format": FORMAT,
             "version": VERSION,
@@ -95,13 +104,10 @@ class SavedStatistics:
             "structure": self.structure,
             "parts": sorted((asdict(shard) for shard in self.shards), key=lambda shard: list(shard.values())),
             "shapes": self.shapes,
-            "histograms": {
-                name: [*((x.low, x.high) if x.total else (None, None)), x.zeros, x.first_bin, len(x.counts)]
-                for name, x in histograms.items()
-            },
-            "magnitudes": {k: v if math.isfinite(v) else None for k, v in sorted(self.statistics.magnitudes.items())},
+            "histograms": {name: _histogram_entry(histogram) for name, histogram in histograms.items()},
+            "magnitudes": {name: value if math.isfinite(value) else None for name, value in magnitudes},
         }
-        counts = np.concatenate([np.zeros(0, np.int64), *(x.counts for x in histograms.values())])
+        counts = np.concatenate([np.zeros(0, np.int64), *(histogram.counts for histogram in histograms.values())])
         text = json.dumps(header, allow_nan=False).encode()
         np.savez_compressed(file, header=np.frombuffer(text, np.uint8), counts=counts)
 
@@ -130,43 +136,92 @@ def read_stats(source: PathLike | SavedStatistics) -> SavedStatistics:
 
 def merge_stats(sources: Sequence[PathLike | SavedStatistics]) -> SavedStatistics:
     """The statistics of all the sources' samples. They must be of one model, and share no sample."""
-    total, seen = Statistics(), DataProfile()
-    shards: list[tuple[Shard, str]] = []
-    labels = [f"statistics {i}" if isinstance(x, SavedStatistics) else str(x) for i, x in enumerate(sources)]
-    every = list(zip(map(read_stats, sources), labels, strict=True))
-    if not every:
+    if not sources:
         raise Error("got no statistics, expected at least one file")
-    first, first_label = every[0]
+    parts = [_Part(read_stats(source), _label(source, index)) for index, source in enumerate(sources)]
     # A file with no hash of the structure agrees with any, so the others are compared with one that has it.
-    known, known_label = next((pair for pair in every if pair[0].structure is not None), every[0])
-    for stats, label in every:
-        if stats.fingerprint != known.fingerprint or stats.structure not in (None, known.structure):
-            raise Error(f"{label} is of another model than {known_label}. Merge only statistics of one model")
-        if stats.statistics.histograms.keys() != first.statistics.histograms.keys():
+    reference = next((part for part in parts if part.stats.structure is not None), parts[0])
+    total = Statistics()
+    profile = DataProfile()
+    shard_labels: dict[Shard, str] = {}
+    for part in parts:
+        _require_same_model(part, reference)
+        _require_same_tensors(part, parts[0])
+        for shard in part.stats.shards:
+            _require_new_samples(shard, part.label, shard_labels)
+            shard_labels[shard] = part.label
+        total.merge(part.stats.statistics)
+        profile.merge(DataProfile.between(part.stats.shapes))
+    return SavedStatistics(
+        fingerprint=reference.stats.fingerprint,
+        shards=list(shard_labels),
+        statistics=total,
+        shapes=profile.shapes,
+        files_read=[path for part in parts for path in part.stats.files_read],
+        structure=reference.stats.structure,
+    )
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Statistics that are being merged, and what messages call them."""
+
+    stats: SavedStatistics
+    label: str
+
+
+def _label(source: PathLike | SavedStatistics, index: int) -> str:
+    return f"statistics {index}" if isinstance(source, SavedStatistics) else str(source)
+
+
+def _require_same_model(part: _Part, reference: _Part) -> None:
+    same_structure = part.stats.structure in (None, reference.stats.structure)
+    if part.stats.fingerprint != reference.stats.fingerprint or not same_structure:
+        raise Error(f"{part.label} is of another model than {reference.label}. Merge only statistics of one model")
+
+
+def _require_same_tensors(part: _Part, first: _Part) -> None:
+    if part.stats.statistics.histograms.keys() != first.stats.statistics.histograms.keys():
+        raise Error(
+            f"{part.label} holds other tensors than {first.label}. Give --all-tensors to every shard, or to none"
+        )
+
+
+def _require_new_samples(shard: Shard, label: str, earlier: dict[Shard, str]) -> None:
+    for other, other_label in earlier.items():
+        if shard.overlaps(other):
             raise Error(
-                f"{label} holds other tensors than {first_label}. Give --all-tensors to every shard, or to none"
+                f"{label}: the samples of shard {shard.index}/{shard.count} are in {other_label} too. Give each once"
             )
-        for shard in stats.shards:
-            if twin := next((name for other, name in shards if shard.overlaps(other)), None):
-                raise Error(
-                    f"{label}: the samples of shard {shard.index}/{shard.count} are in {twin} too. Give each once"
-                )
-            shards.append((shard, label))
-        total.merge(stats.statistics)
-        seen.merge(DataProfile.between(stats.shapes))
-    read = [path for one, _ in every for path in one.files_read]
-    merged = [shard for shard, _ in shards]
-    return SavedStatistics(known.fingerprint, merged, total, seen.shapes, read, structure=known.structure)
+
+
+def _histogram_entry(histogram: Histogram) -> list[Any]:
+    """A histogram without its counts, as the header holds it. JSON has no infinity for the ends of an empty one."""
+    low = histogram.low if histogram.total else None
+    high = histogram.high if histogram.total else None
+    return [low, high, histogram.zeros, histogram.first_bin, len(histogram.counts)]
 
 
 def _stats_of(header: dict[str, Any], counts: Any, path: Path) -> SavedStatistics:
-    shards, start = [Shard(**shard) for shard in header["parts"]], 0
+    shards = [Shard(**shard) for shard in header["parts"]]
     statistics = Statistics(sum(shard.samples for shard in shards))
+    start = 0
     for name, (low, high, zeros, first_bin, length) in header["histograms"].items():
-        ends = (math.inf, -math.inf) if low is None else (float(low), float(high))
-        statistics.histograms[name] = Histogram(*ends, int(zeros), int(first_bin), counts[start : start + length])
+        if low is None:
+            low = math.inf
+            high = -math.inf
+        own_counts = counts[start : start + length]
+        statistics.histograms[name] = Histogram(float(low), float(high), int(zeros), int(first_bin), own_counts)
         start += length
     if start != len(counts):
         raise ValueError("its counts do not match its header")
-    statistics.magnitudes = {name: math.inf if x is None else float(x) for name, x in header["magnitudes"].items()}
-    return SavedStatistics(header["model"], shards, statistics, header["shapes"], [path], 0, header.get("structure"))
+    for name, magnitude in header["magnitudes"].items():
+        statistics.magnitudes[name] = math.inf if magnitude is None else float(magnitude)
+    return SavedStatistics(
+        fingerprint=header["model"],
+        shards=shards,
+        statistics=statistics,
+        shapes=header["shapes"],
+        files_read=[path],
+        structure=header.get("structure"),
+    )
