@@ -9,8 +9,8 @@ from onnxq.checks.kernel_plan import read_plan
 from onnxq.errors import Error, nearest, quoted
 from onnxq.files import write_together
 from onnxq.graph.cut import before
-from onnxq.graph.ir import Model
-from onnxq.graph.quantizers import quantizer_formats
+from onnxq.graph.ir import Model, Tensor
+from onnxq.graph.quantizers import model_encodings
 from onnxq.graph.save import model_writers
 from onnxq.graph.shape_inputs import shape_inputs, value_count
 from onnxq.graph.shapes import shape_text, shapes_conflict
@@ -37,68 +37,91 @@ class BuildOutcome:
 def try_build(source: Model, shapes: Shapes, gpu: str) -> BuildOutcome:
     """Build a model at these shapes or the recorded ones. Where it has ops that only RTX lacks, build the rest."""
     require_builder()
-    model, profile = for_inspection(source), _profile(source, shapes)
-    for name in quantizer_formats(model):
-        if int(gpu.removeprefix("sm")) < (least := TENSORRT.formats[name].least_gpu):
-            message = f"{gpu} cannot run it. {TENSORRT.hardware_for([name])[0]}"
-            fix = f"Give --gpu sm{least}, or quantize with --format int8 for {gpu}"
-            return BuildOutcome(False, None, [error("build", None, message, fix)])
-    whole = result = _build(source, profile, gpu)
+    model = for_inspection(source)
+    profile = _profile(source, shapes)
+    if refusal := _gpu_refusal(model, gpu):
+        return BuildOutcome(built=False, kernels=None, findings=[refusal])
+
+    result = _build(source, profile, gpu)
+    is_whole = result.failure is None
     findings = []
-    if whole.failure is not None and (beyond := [node for node in model.nodes() if is_beyond_rtx(node)]):
-        ops = quoted(dict.fromkeys(node.op for node in beyond))
+    lacking = [] if is_whole else [node for node in model.nodes() if is_beyond_rtx(node)]
+    if lacking:
+        ops = quoted(dict.fromkeys(node.op for node in lacking))
         message = f"TensorRT-RTX lacks {ops}, so only what comes before was tried. That is no fault of the file"
-        findings.append(warning("rtx-only", beyond[0], message, "Build it with full TensorRT, and any plugin it needs"))
+        fix = "Build it with full TensorRT, and any plugin it needs"
+        findings.append(warning("rtx-only", lacking[0], message, fix))
         model = before(model, is_beyond_rtx)
         if not model.graph.outputs:
-            return BuildOutcome(False, None, findings)
+            return BuildOutcome(built=False, kernels=None, findings=findings)
         result = _build(replace(model, files=[]), profile, gpu)
     if result.failure is not None:
         fix = "Mend the other errors first. If there are none, see whether the FP32 model builds"
-        return BuildOutcome(
-            False, None, [error("build", None, f"TensorRT-RTX does not build it: {result.failure}", fix)]
-        )
-    kernels, of_kernels = read_plan(result.plan, model, gpu)
-    return BuildOutcome(whole.failure is None, kernels, findings + of_kernels)
+        failure = error("build", None, f"TensorRT-RTX does not build it: {result.failure}", fix)
+        return BuildOutcome(built=False, kernels=None, findings=[failure])
+    kernels, kernel_findings = read_plan(result.plan, model, gpu)
+    return BuildOutcome(built=is_whole, kernels=kernels, findings=findings + kernel_findings)
 
 
 def require_fitting(model: Model, shapes: Shapes) -> None:
     """Refuse shapes that do not fit the model's inputs."""
     inputs = {tensor.name: tensor for tensor in model.graph.inputs}
-    setting = shape_inputs(model)
+    shape_setters = shape_inputs(model)
     for name, shape in shapes.items():
         if name not in inputs:
             raise Error(f"--shape {name!r} is no input of {model.label}. The nearest: {nearest(name, inputs)}")
-        if inputs[name] in setting:
-            if len(shape) != (count := value_count(inputs[name])):
+        if inputs[name] in shape_setters:
+            count = value_count(inputs[name])
+            if len(shape) != count:
                 raise Error(f"--shape {name!r} sets a shape: got {len(shape)} values for it, expected {count}")
         elif shapes_conflict(shape, inputs[name].shape):
             raise Error(f"--shape {name!r}: got {shape_text(shape)}, expected {shape_text(inputs[name].shape)}")
+
+
+def _gpu_refusal(model: Model, gpu: str) -> Finding | None:
+    """The error for a format of the model that this GPU is too old for."""
+    for encoding in model_encodings(model):
+        layer_format = TENSORRT.formats.get(encoding.name)
+        if layer_format is not None and int(gpu.removeprefix("sm")) < layer_format.least_gpu:
+            (needs,) = TENSORRT.hardware_for([layer_format.name])
+            fix = f"Give --gpu sm{layer_format.least_gpu}, or quantize with --format int8 for {gpu}"
+            return error("build", None, f"{gpu} cannot run it. {needs}", fix)
+    return None
 
 
 def _build(model: Model, profile: BuildProfile, gpu: str) -> Build:
     if model.files:
         return build(model.files[0], profile, gpu)
     with tempfile.TemporaryDirectory() as folder:
-        write_together(model_writers(model, path := Path(folder, "model.onnx")))
+        path = Path(folder, "model.onnx")
+        write_together(model_writers(model, path))
         return build(path, profile, gpu)
 
 
 def _profile(model: Model, shapes: Shapes) -> BuildProfile:
-    recorded, setting = build_profile(model), {tensor.name for tensor in shape_inputs(model)}
-    if tensor := next((one for one in recorded.unknown if one.name not in shapes), None):
-        is_setting = tensor.name in setting
-        lengths = [None] * value_count(tensor) if is_setting else map(tensor.dim, range(tensor.rank or 0))
-        raise Error(
-            f"input {tensor.name!r} is {shape_text(tensor.shape)}, and the builder needs its "
-            f"{'values' if is_setting else 'size'}. "
-            f"Give --shape {tensor.name}:{'x'.join(str(length or 'N') for length in lengths)}"
-        )
+    """The profile that the model records, with the user's `shapes` in place of its own."""
+    recorded = build_profile(model)
+    shape_setters = {tensor.name for tensor in shape_inputs(model)}
+    for tensor in recorded.unknown:
+        if tensor.name not in shapes:
+            raise _missing_shape(tensor, sets_shape=tensor.name in shape_setters)
     dynamic = {tensor.name for tensor in model.graph.inputs if not tensor.is_static}
     given = {name: (list(shape), list(shape)) for name, shape in shapes.items()}
-    # Which inputs set a shape is the builder's to say, so it gets the values of all that might.
-    return BuildProfile(
-        recorded.shapes | {name: ends for name, ends in given.items() if name in dynamic},
-        recorded_profile(model).integers | {name: ends for name, ends in given.items() if name in setting},
-        [],
+    given_shapes = {name: ends for name, ends in given.items() if name in dynamic}
+    given_values = {name: ends for name, ends in given.items() if name in shape_setters}
+    # The builder decides which inputs set a shape, so it gets the recorded values of all that might.
+    recorded_values = recorded_profile(model).integers
+    return BuildProfile(shapes=recorded.shapes | given_shapes, values=recorded_values | given_values, unknown=[])
+
+
+def _missing_shape(tensor: Tensor, sets_shape: bool) -> Error:
+    if sets_shape:
+        needed = "values"
+        example = ["N"] * value_count(tensor)
+    else:
+        needed = "size"
+        example = [str(tensor.dim(axis) or "N") for axis in range(tensor.rank or 0)]
+    return Error(
+        f"input {tensor.name!r} is {shape_text(tensor.shape)}, and the builder needs its {needed}. "
+        f"Give --shape {tensor.name}:{'x'.join(example)}"
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxq.graph.ir import FLOAT16, FLOAT32, Constant, Model, Node
 from onnxq.graph.layers import INTEGER_OPS, LAYER_OPS, QUANTIZER_OPS, Layer
-from onnxq.graph.quantizers import dequantizer_of, quantizer_format, quantizer_input, quantizer_of, unquantized
+from onnxq.graph.quantizers import operand_dequantizers, quantizer_encoding, quantizer_input, quantizer_of, unquantized
 from onnxq.numerics.arrays import Array
 from onnxq.results.findings import Finding, error, warning
 from onnxq.storage.metadata import read_metadata
@@ -14,7 +14,6 @@ from onnxq.targets.base import Target
 
 _FIRST_HALF_OPSET = 19
 _FIRST_PER_AXIS_OPSET = 13
-_FIRST_OPSETS = {"fp8": 19, "int4": 21}
 
 
 def form_findings(model: Model, target: Target) -> Iterator[Finding]:
@@ -38,13 +37,15 @@ def form_findings(model: Model, target: Target) -> Iterator[Finding]:
 
 
 def _quantizer_findings(node: Node, opset: int, target: Target) -> Iterator[Finding]:
-    scale, zero_point = node.constant(1), node.constant(2)
+    scale = node.constant(1)
+    zero_point = node.constant(2)
     if scale is None:
         yield error("scale", node, "its scale is computed at run time", "Make the scale a constant")
         return
     if not (np.isfinite(scale) & (scale > 0)).all() or not scale.size:
         yield error("scale", node, "its scale is not positive and finite", "Calibrate the tensor again")
-    if scale.dtype != FLOAT32 and (scale.dtype != FLOAT16 or opset < _FIRST_HALF_OPSET):
+    scale_types = (FLOAT32, FLOAT16) if opset >= _FIRST_HALF_OPSET else (FLOAT32,)
+    if scale.dtype not in scale_types:
         fix = f"Use float32 scales, or float16 ones from opset {_FIRST_HALF_OPSET} on"
         yield error("scale-type", node, f"its scale is {scale.dtype} in opset {opset}", fix)
     if node.input(2) is not None and zero_point is None:
@@ -52,19 +53,22 @@ def _quantizer_findings(node: Node, opset: int, target: Target) -> Iterator[Find
     if zero_point is not None and zero_point.shape != scale.shape:
         shapes = f"got a zero point of shape {list(zero_point.shape)}, expected the scale's, {list(scale.shape)}"
         yield error("zero-point", node, shapes, "Give both one shape")
-    least = _FIRST_OPSETS.get(name := quantizer_format(node), 0)
-    if opset < least and not node.domain:
-        yield error("opset", node, f"opset {opset} has no {name.upper()}", f"Use opset {least} or later")
+    encoding = quantizer_encoding(node)
+    if opset < encoding.first_opset and not node.domain:
+        fix = f"Use opset {encoding.first_opset} or later"
+        yield error("opset", node, f"opset {opset} has no {encoding.name.upper()}", fix)
     if scale.ndim == 1 and scale.size > 1 and not node.attrs.get("block_size"):
         yield from _per_channel_findings(node, scale, opset)
-    if node.op == "DequantizeLinear" and (first := quantizer_of(node)) is not None and not _agree(first, node):
-        message = f"its scale, zero point or axis differs from that of {first.name!r}, the Q before it"
+    quantizer = quantizer_of(node) if node.op == "DequantizeLinear" else None
+    if quantizer is not None and not _agree(quantizer, node):
+        message = f"its scale, zero point or axis differs from that of {quantizer.name!r}, the Q before it"
         yield error("pair", node, message, "Give a Q and its DQ the same ones")
     yield from target.quantizer_findings(node, scale)
 
 
 def _per_channel_findings(node: Node, scale: Array, opset: int) -> Iterator[Finding]:
-    values, axis = quantizer_input(node), node.attrs.get("axis", 1)
+    values = quantizer_input(node)
+    axis = node.attrs.get("axis", 1)
     if not isinstance(values, Constant):
         yield error("activation", node, f"the activation {values.name!r} has a scale per channel", "Use one in all")
         return
@@ -76,39 +80,56 @@ def _per_channel_findings(node: Node, scale: Array, opset: int) -> Iterator[Find
 
 
 def _layer_findings(node: Node, target: Target) -> Iterator[Finding]:
-    sources = [dequantizer_of(tensor) for tensor in node.inputs[:2]]
-    types = {str(source.inputs[1].dtype) for source in sources if source and source.constant(1) is not None}
+    dequantizers = operand_dequantizers(node)
+    scales = [dequantizer.constant(1) if dequantizer else None for dequantizer in dequantizers]
+    types = {str(scale.dtype) for scale in scales if scale is not None}
     if len(types) > 1:
         message = f"its operands' scales are {' and '.join(sorted(types))}"
         yield error("scale-type", node, message, "Give the activation's and the weight's one type")
-    for index, source in enumerate(sources):
-        scale = None if source is None else source.constant(1)
-        if source and scale is not None and scale.ndim == 1 < scale.size and isinstance(unquantized(source), Constant):
-            yield from _axis_findings(Layer(node, index), source, target)
+    for index, (dequantizer, scale) in enumerate(zip(dequantizers, scales, strict=True)):
+        is_per_channel = scale is not None and scale.ndim == 1 and scale.size > 1
+        if dequantizer and is_per_channel and isinstance(unquantized(dequantizer), Constant):
+            yield from _axis_findings(Layer(node, index), dequantizer, target)
 
 
-def _axis_findings(layer: Layer, source: Node, target: Target) -> Iterator[Finding]:
+def _axis_findings(layer: Layer, dequantizer: Node, target: Target) -> Iterator[Finding]:
+    """What is wrong with the axis of a weight's scales, as the layer sees it after any Transpose on the way."""
     assert layer.weight_index is not None
-    node, rank = layer.node, unquantized(source).rank or 1
-    axis, between = source.attrs.get("axis", 1) % rank, []
-    maker = node.inputs[layer.weight_index].producer
-    while maker is not None and maker is not source:
+    between = []
+    maker = layer.node.inputs[layer.weight_index].producer
+    while maker is not None and maker is not dequantizer:
         between.append(maker)
         maker = maker.inputs[0].producer
-    for step in reversed(between):
-        if step.kind == "Transpose":
-            axis = list(step.attrs.get("perm", range(rank)[::-1])).index(axis)
-        elif step.kind not in ("Identity", "Cast"):
-            return
+    rank = unquantized(dequantizer).rank or 1
+    axis = dequantizer.attrs.get("axis", 1) % rank
+    for node in reversed(between):
+        if node.kind == "Transpose":
+            permutation = node.attrs.get("perm", reversed(range(rank)))
+            axis = list(permutation).index(axis)
+        elif node.kind not in ("Identity", "Cast"):
+            return  # the axis cannot be followed through this op
     yield from target.weight_axis_findings(layer, axis, rank)
 
 
-def _agree(first: Node, second: Node) -> bool:
-    scales = [node.constant(1) for node in (first, second)]
-    if scales[0] is None or scales[1] is None:
+def _agree(quantizer: Node, dequantizer: Node) -> bool:
+    """Whether a Q and its DQ have the same scale, axis and zero point, as far as those are constant."""
+    scale = quantizer.constant(1)
+    other_scale = dequantizer.constant(1)
+    if scale is None or other_scale is None:
         return True
-    zeros = [0 if (point := node.constant(2)) is None else point.astype(np.float32) for node in (first, second)]
-    rank = first.inputs[0].rank or 99
-    same_axis = scales[0].size == 1 or first.attrs.get("axis", 1) % rank == second.attrs.get("axis", 1) % rank
-    same_scale = np.array_equal(scales[0].reshape(-1), scales[1].reshape(-1), equal_nan=True)
-    return same_axis and same_scale and np.array_equal(np.unique(zeros[0]), np.unique(zeros[1]))
+    rank = quantizer.inputs[0].rank
+    same_axis = scale.size == 1 or _scale_axis(quantizer, rank) == _scale_axis(dequantizer, rank)
+    same_scale = np.array_equal(scale.reshape(-1), other_scale.reshape(-1), equal_nan=True)
+    return same_axis and same_scale and np.array_equal(_zero_points(quantizer), _zero_points(dequantizer))
+
+
+def _scale_axis(node: Node, rank: int | None) -> int:
+    """The axis of a quantizer's scales, counted from the front if the rank is known."""
+    axis = node.attrs.get("axis", 1)
+    return axis % rank if rank else axis
+
+
+def _zero_points(node: Node) -> Array:
+    """A quantizer's distinct zero points."""
+    zero_point = node.constant(2)
+    return np.zeros(1, np.float32) if zero_point is None else np.unique(zero_point.astype(np.float32))

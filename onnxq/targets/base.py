@@ -18,7 +18,7 @@ class Target(ABC):
     name: str
     formats: ClassVar[Mapping[str, LayerFormat]]
     opsets: range
-    """Those that it reads."""
+    """The opsets that it reads."""
     least_written_opset: int
     remainders: tuple[str, ...]
     """The types allowed for what is not quantized, default first."""
@@ -55,7 +55,8 @@ class Target(ABC):
 
     def weight_axis_findings(self, layer: Layer, axis: int, rank: int) -> Iterator[Finding]:
         """What is wrong with a weight that has a scale for each index of `axis`."""
-        if axis != (wanted := layer.output_axis(rank)):
+        wanted = layer.output_axis(rank)
+        if axis != wanted:
             message = f"its weight has scales along axis {axis}, expected {wanted}, the output channels"
             yield error("weight-axis", layer.node, message, "Quantize the weight along that axis")
 

@@ -11,12 +11,17 @@ from onnxq.targets.tensorrt import TensorRT
 class TensorRT8(TensorRT):
     """TensorRT 8.6, which reads only FP32 scales and float weights, and chooses FP16 by a builder flag."""
 
-    name, opsets, least_written_opset = "tensorrt8", range(13, 18), 13
+    name = "tensorrt8"
+    opsets = range(13, 18)
+    least_written_opset = 13
     formats: ClassVar[Mapping[str, LayerFormat]] = {"int8": Int8ForTensorRT8()}
-    remainders, weight_forms = ("fp32",), ("pair",)
+    remainders = ("fp32",)
+    weight_forms = ("pair",)
     fuses_pointwise_ops = False
     trtexec_flags = ("--int8", "--fp16")
-    versions, later_versions = ((8, 6), (8, 6)), "to 10, as 11 has no --int8 or --fp16"
+    oldest_version = (8, 6)
+    newest_version = (8, 6)
+    later_versions = "to 10, as 11 has no --int8 or --fp16"
 
 
 TARGET = TensorRT8()

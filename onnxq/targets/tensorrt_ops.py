@@ -2,8 +2,9 @@
 
 from onnx import defs
 
+from onnxq.graph.encodings import FP8_ENCODING
 from onnxq.graph.ir import FLOAT32, Model, Node, upstream_of
-from onnxq.graph.quantizers import dequantizer_of, quantizer_format
+from onnxq.graph.quantizers import operand_dequantizers, quantizer_encoding
 
 Version = tuple[int, int]
 NEWEST: Version = (11, 2)
@@ -53,14 +54,16 @@ def why_attention_fails(node: Node) -> str | None:
         return "TensorRT's parser takes no Attention op that returns a cache or its scores"
     if node.attrs.get("softcap") or "softmax_precision" in node.attrs:
         return "TensorRT's parser takes no Attention op with softcap or softmax_precision"
-    query, mask = node.inputs[0], node.input(3)
+    query = node.inputs[0]
+    mask = node.input(3)
     if (mask is None and not node.attrs.get("is_causal")) or query.dim(-2) == 1:
         return None
     dtype = upstream_of(query, ("Cast",)).dtype  # the builder drops such a Cast, and none on the mask
     if dtype == FLOAT32 or (mask is not None and mask.dtype == FLOAT32):
         return "an Attention op with a mask does not build in FP32"
     heads = node.attrs.get("q_num_heads", 1) if query.rank == 3 else 1
-    if (width := query.dim(-1)) and width // heads not in _FUSED_HEAD_SIZES:
+    width = query.dim(-1)
+    if width and width // heads not in _FUSED_HEAD_SIZES:
         return f"an Attention op with a mask does not build with heads of {width // heads} channels"
     return None
 
@@ -75,9 +78,13 @@ def oldest_reader(model: Model) -> Version:
 
 
 def _is_fp8_product_by_channel(node: Node) -> bool:
-    sources = [dequantizer_of(tensor) for tensor in node.inputs[:2] if node.kind in ("Gemm", "MatMul")]
-    scales = [source.constant(1) for source in sources if source and quantizer_format(source) == "fp8"]
-    return any(scale is not None and scale.size > 1 for scale in scales)
+    if node.kind not in ("Gemm", "MatMul"):
+        return False
+    for dequantizer in filter(None, operand_dequantizers(node)):
+        scale = dequantizer.constant(1)
+        if quantizer_encoding(dequantizer) == FP8_ENCODING and scale is not None and scale.size > 1:
+            return True
+    return False
 
 
 def is_beyond_rtx(node: Node) -> bool:

@@ -8,8 +8,11 @@ from onnxq.storage.build_profile import BuildProfile
 def profile_flags(profile: BuildProfile) -> list[str]:
     """The flags of a build. An input that sets a shape has its values where the others have their lengths."""
     inputs = profile.shapes | profile.values
-    options = (("min", 0), ("opt", 1), ("max", 1)) if inputs else ()
-    return [f"--{option}Shapes={shapes_spec({k: x[end] for k, x in inputs.items()})}" for option, end in options]
+    if not inputs:
+        return []
+    least = shapes_spec({name: low for name, (low, _) in inputs.items()})
+    greatest = shapes_spec({name: high for name, (_, high) in inputs.items()})
+    return [f"--minShapes={least}", f"--optShapes={greatest}", f"--maxShapes={greatest}"]
 
 
 def shapes_spec(shapes: Mapping[str, Sequence[int]]) -> str:
@@ -18,5 +21,5 @@ def shapes_spec(shapes: Mapping[str, Sequence[int]]) -> str:
 
 
 def spec_name(name: str) -> str:
-    """An input's name as it stands before a colon."""
+    """An input's name, quoted if it holds a colon, which trtexec would take for the end of the name."""
     return f"'{name}'" if ":" in name else name

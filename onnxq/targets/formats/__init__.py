@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 FORMATS = ("int8", "fp8", "int4", "fp16")
 BLOCK_SIZES = (16, 32, 64, 128)
-"""Those that both TensorRT and onnxruntime have INT4 kernels for."""
+"""The block sizes that both TensorRT and onnxruntime have INT4 kernels for."""
 
 
 def spelled(formats: Iterable[str]) -> str:

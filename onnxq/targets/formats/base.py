@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from onnxq.graph.encodings import Encoding
 from onnxq.graph.ir import Model, Node, Tensor
 from onnxq.graph.layers import Layer
 from onnxq.graph.quantizers import dequantizer_of
@@ -29,13 +30,15 @@ class WeightOptions:
 
 
 class LayerFormat:
-    """How a target runs layers in one format. As it stands, it quantizes nothing."""
+    """How a target runs layers in one format. The defaults here are those of a format that quantizes nothing."""
 
     name: str
+    encoding: Encoding | None = None
+    """The quantizers and fused ops that are its own, under the same name. None if it has none."""
     options: ClassVar[Options] = {}
     """The recipe's options that apply to it, beyond those of every format. Each has its choices, or None for any."""
-    least_opset = 0
-    quantizes_weights = quantizes_activations = False
+    quantizes_weights = False
+    quantizes_activations = False
     has_per_token_scales = False
     shortest_attention = 0
     """The fewest keys for which attention stays fused."""
@@ -44,7 +47,12 @@ class LayerFormat:
     least_gpu = 0
     """The compute capability that TensorRT needs for it, such as 89."""
     gpus = ""
-    """The same, as users know it."""
+    """The GPUs that have `least_gpu`, as messages name them."""
+
+    @property
+    def least_opset(self) -> int:
+        """The oldest opset that a model in this format can have."""
+        return 0 if self.encoding is None else self.encoding.first_opset
 
     def activation_spec(self, bits: int, asymmetric: bool) -> OperandSpec:
         """The number format and granularity of an activation."""
@@ -71,8 +79,10 @@ class LayerFormat:
         return [], ""
 
     def entry_sites(self, layer: Layer) -> list[tuple[Node, int]]:
-        """Where the pairs go for those of a layer's activations that need one."""
-        return [(layer.node, index) for index in unquantized_operands(layer)] if self.quantizes_activations else []
+        """Where the pairs go that quantize a layer's input activations."""
+        if not self.quantizes_activations:
+            return []
+        return [(layer.node, index) for index in unquantized_operands(layer)]
 
     def quantized_output(self, layer: Layer) -> Tensor | None:
         """The output that must also get a pair for the layer to run in this format, if any."""
@@ -93,3 +103,11 @@ class LayerFormat:
 def unquantized_operands(layer: Layer) -> list[int]:
     """The indices of a layer's activations that the source does not quantize already."""
     return [index for index in layer.data_indices if dequantizer_of(layer.node.inputs[index]) is None]
+
+
+def sites_reading(tensor: Tensor) -> list[tuple[Node, int]]:
+    """Each node input that reads a tensor's values, as the node and the input's index."""
+    sites = []
+    for reader in tensor.readers:
+        sites += [(reader, index) for index, operand in enumerate(reader.inputs) if operand is tensor]
+    return sites

@@ -7,6 +7,7 @@ import math
 from typing import ClassVar
 
 from onnxq.graph.attention import Attention, attention_of
+from onnxq.graph.encodings import FP8_ENCODING
 from onnxq.graph.ir import Node
 from onnxq.graph.layers import CONVOLUTIONS, Layer
 from onnxq.graph.linear import channel_counts
@@ -22,23 +23,34 @@ _HEAD_SIZES = range(16, 257, 8)
 class Fp8(TensorCoreFormat):
     """E4M3 activations with one scale, and E4M3 weights with one for each output channel."""
 
-    name, least_opset = "fp8", E4M3.opset
+    name = "fp8"
+    encoding = FP8_ENCODING
     options: ClassVar[Options] = {
         "method": ("auto", "percentile", "mse", "max", "global"),  # `kl` compares with evenly spaced levels
         "refine": ("full", "fast", "none"),
         "weights": ("pair",),
         "weight_scale": ("max", "mse"),
-        **dict.fromkeys(("percentile", "global_scale", "amax", "max_float", "remainder", "per_tensor_weights")),
-        **dict.fromkeys(("refresh_weight_scales", "include", "quantize_tensor")),
+        "percentile": None,
+        "global_scale": None,
+        "amax": None,
+        "max_float": None,
+        "remainder": None,
+        "per_tensor_weights": None,
+        "refresh_weight_scales": None,
+        "include": None,
+        "quantize_tensor": None,
     }
-    shortest_attention, splits_attention = 32, True
-    least_gpu, gpus = 89, "Ada, Hopper or Blackwell, such as an RTX 40 or 50, an L4 or an H100"
+    shortest_attention = 32
+    splits_attention = True
+    least_gpu = 89
+    gpus = "Ada, Hopper or Blackwell, such as an RTX 40 or 50, an L4 or an H100"
 
     def activation_spec(self, bits: int, asymmetric: bool) -> OperandSpec:
         return OperandSpec(E4M3)
 
     def weight_spec(self, layer: Layer, options: WeightOptions) -> OperandSpec:
-        return OperandSpec(E4M3, Granularity(None if options.per_tensor else layer.output_axis(layer.weight.ndim)))
+        axis = None if options.per_tensor else layer.output_axis(layer.weight.ndim)
+        return OperandSpec(E4M3, Granularity(axis))
 
     def why_slow(self, layer: Layer) -> str | None:
         if layer.node.op == "ConvTranspose":
@@ -53,10 +65,13 @@ class Fp8(TensorCoreFormat):
     def why_unfused(self, attention: Attention, may_be_dynamic: bool = False) -> str | None:
         if attention.length is not None and attention.length < self.shortest_attention:
             return f"attention whose sequence is under {self.shortest_attention} is fused only in FP16"
-        other = next((size for size in attention.head_sizes if size is not None and size not in _HEAD_SIZES), None)
-        return None if other is None else f"attention with heads of {other} has no fast FP8 kernel"
+        for size in attention.head_sizes:
+            if size is not None and size not in _HEAD_SIZES:
+                return f"attention with heads of {size} has no fast FP8 kernel"
+        return None
 
     def fused_with(self, layer: Layer) -> tuple[list[Node], str]:
-        if (attention := attention_of(layer.node)) is None:
+        attention = attention_of(layer.node)
+        if attention is None:
             return [], ""
         return [attention.scores, attention.mixing], "attention is fused in FP8 only where both of its products are FP8"

@@ -4,10 +4,11 @@ from typing import ClassVar
 
 import numpy as np
 
+from onnxq.graph.encodings import INT4_ENCODING
 from onnxq.graph.ir import Model, Tensor, upstream_of
 from onnxq.graph.layers import CONVOLUTIONS, RESHAPES, Layer, inner_axis
 from onnxq.graph.linear import channel_counts, has_factors
-from onnxq.graph.quantizers import running_format
+from onnxq.graph.quantizers import layer_encoding
 from onnxq.numerics.integer_format import Int4Format
 from onnxq.numerics.scale import Granularity, OperandSpec
 from onnxq.targets.formats import BLOCK_SIZES
@@ -17,23 +18,34 @@ from onnxq.targets.formats.tensor_cores import NARROWEST, TOO_NARROW
 _OPTIONS: Options = {
     "refine": ("full", "fast", "none"),
     "weight_scale": ("max", "mse"),
-    **dict.fromkeys(("block_size", "max_float", "remainder", "refresh_weight_scales", "include")),
+    "block_size": None,
+    "max_float": None,
+    "remainder": None,
+    "refresh_weight_scales": None,
+    "include": None,
 }
 
 
 class Int4(LayerFormat):
     """A DQ with a `block_size` before the product, which TensorRT fuses into it."""
 
-    name, least_opset, quantizes_weights = "int4", 21, True
+    name = "int4"
+    encoding = INT4_ENCODING
+    quantizes_weights = True
     options: ClassVar[Options] = _OPTIONS
-    least_gpu, gpus = 80, "Ampere or later, such as an RTX 30, an A100 or a Jetson Orin"
+    least_gpu = 80
+    gpus = "Ampere or later, such as an RTX 30, an A100 or a Jetson Orin"
 
     def weight_spec(self, layer: Layer, options: WeightOptions) -> OperandSpec:
-        """The block asked for, or the largest under it that divides K: TensorRT takes K over the count of scales."""
-        depth = channel_counts(layer)[0]
+        """Blocks of the size asked for, or of the largest size under it that divides K.
+
+        TensorRT works the size out as K over the number of scales, so it would misread a shorter last block.
+        """
+        depth, _ = channel_counts(layer)
         block = max(size for size in BLOCK_SIZES if size <= options.block_size and depth % size == 0)
-        number_format = Int4Format("int4", -8, 7, 4, options.asymmetric)
-        return OperandSpec(number_format, Granularity(inner_axis(layer.node, 1) % 2, block))
+        number_format = Int4Format("int4", low=-8, high=7, bits=4, asymmetric=options.asymmetric)
+        axis = inner_axis(layer.node, 1) % 2  # counted from the front of a matrix
+        return OperandSpec(number_format, Granularity(axis, block))
 
     def why_impossible(self, layer: Layer) -> str | None:
         if layer.weight_index is None:
@@ -47,7 +59,8 @@ class Int4(LayerFormat):
         return None
 
     def why_slow(self, layer: Layer) -> str | None:
-        if (outputs := channel_counts(layer)[1]) < NARROWEST:
+        _, outputs = channel_counts(layer)
+        if outputs < NARROWEST:
             return TOO_NARROW
         return "N is odd, so TensorRT would expand the INT4 weight in every run" if outputs % 2 else None
 
@@ -56,15 +69,19 @@ class Int4(LayerFormat):
 
         TensorRT would fold the Transpose into an FP16 product, and expand the weight for that in every run.
         """
-        parted: dict[Tensor, Tensor] = {}
+        multiplied: dict[Tensor, Tensor] = {}
         for node in model.nodes():
-            if node.kind != "MatMul" or running_format(node) != self.name or not _is_transposed(data := node.inputs[0]):
+            if node.kind != "MatMul" or layer_encoding(node) != self.encoding:
                 continue
-            if data not in parted and (depth := node.inputs[1].dim(0)) is not None:
-                ones = np.ones(depth, node.inputs[1].dtype)  # a single 1 would be optimized away
-                parted[data] = model.add(data.inputs[0].graph, "Mul", [data, ones], f"{data.name}_dense")
-            node.inputs[0] = parted.get(data, data)
-        if parted:
+            data, weight = node.inputs
+            if not _is_transposed(data):
+                continue
+            depth = weight.dim(0)
+            if data not in multiplied and depth is not None:
+                ones = np.ones(depth, weight.dtype)  # a single 1 would be optimized away
+                multiplied[data] = model.add(data.inputs[0].graph, "Mul", [data, ones], f"{data.name}_dense")
+            node.inputs[0] = multiplied.get(data, data)
+        if multiplied:
             model.tidy()
 
 

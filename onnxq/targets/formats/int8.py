@@ -4,13 +4,14 @@ from collections.abc import Collection, Sequence
 from typing import ClassVar
 
 from onnxq.graph.attention import Attention, attention_of, joined_result
+from onnxq.graph.encodings import INT8_ENCODING
 from onnxq.graph.ir import Node, Tensor
 from onnxq.graph.layers import AVERAGE_POOLS, COMMUTING_OPS, CONVOLUTIONS, LAYER_OPS, Layer
 from onnxq.graph.linear import channel_counts
 from onnxq.graph.shapes import shapes_conflict
 from onnxq.numerics.integer_format import INT8, symmetric_integers
 from onnxq.numerics.scale import Granularity, OperandSpec
-from onnxq.targets.formats.base import Allowed, Options, Sites, WeightOptions, unquantized_operands
+from onnxq.targets.formats.base import Allowed, Options, Sites, WeightOptions, sites_reading, unquantized_operands
 from onnxq.targets.formats.tensor_cores import TensorCoreFormat
 
 INT8_OPTIONS: Options = dict.fromkeys(
@@ -27,7 +28,9 @@ _LEAST_GROUP = 4
 class Int8(TensorCoreFormat):
     """INT8 activations and weights in TensorRT 10, 11 and RTX."""
 
-    name, has_per_token_scales = "int8", True
+    name = "int8"
+    encoding = INT8_ENCODING
+    has_per_token_scales = True
     options: ClassVar[Options] = INT8_OPTIONS
 
     def activation_spec(self, bits: int, asymmetric: bool) -> OperandSpec:
@@ -38,17 +41,19 @@ class Int8(TensorCoreFormat):
         return OperandSpec(symmetric_integers(options.bits), Granularity(axis))
 
     def why_unfused(self, attention: Attention, may_be_dynamic: bool = False) -> str | None:
-        sizes = [size for size in (*attention.head_sizes, attention.length) if size is not None]
-        if len(sizes) < 3 and not may_be_dynamic and attention.length is not None:
+        if None in attention.head_sizes and attention.length is not None and not may_be_dynamic:
             return "attention whose head size the graph does not fix"
-        if other := next((size for size in attention.head_sizes if size not in (None, *_HEAD_SIZES)), None):
-            return f"attention with heads of {other} is fused only in FP16"
-        if (attention.length or 0) > _LONGEST or (attention.length is None and not may_be_dynamic):
+        for size in attention.head_sizes:
+            if size and size not in _HEAD_SIZES:
+                return f"attention with heads of {size} is fused only in FP16"
+        may_be_too_long = not may_be_dynamic if attention.length is None else attention.length > _LONGEST
+        if may_be_too_long:
             return f"attention whose sequence may be over {_LONGEST} is fused only in FP16"
         return _UNQUANTIZED_RESULT if joined_result(attention).is_output else None
 
     def fused_with(self, layer: Layer) -> tuple[list[Node], str]:
-        if (attention := attention_of(layer.node)) is None:
+        attention = attention_of(layer.node)
+        if attention is None:
             return [], ""
         readers = [node for node in joined_result(attention).readers if node.kind in LAYER_OPS]
         return [attention.scores, attention.mixing, *readers], _UNQUANTIZED_RESULT
@@ -59,31 +64,35 @@ class Int8(TensorCoreFormat):
         return joined_result(attention) if attention is not None and layer.node is attention.mixing else None
 
     def sites(self, nodes: Sequence[Node], layers: Sequence[Layer], allowed: Allowed) -> Sites:
+        """The layers' inputs, attention's results, skip connections, and the inputs of some pools and Concats."""
         sites = super().sites(nodes, layers, allowed)
         for result in filter(None, map(self.quantized_output, layers)):
-            readers = [node for node in result.readers if node.kind not in (*LAYER_OPS, "QuantizeLinear")]
-            reads = [(node, index) for node in readers for index, x in enumerate(node.inputs) if x is result]
-            sites.update((site, None) for site in reads if allowed(*site))
+            for reader, index in sites_reading(result):
+                if reader.kind not in (*LAYER_OPS, "QuantizeLinear") and allowed(reader, index):
+                    sites[reader, index] = None
         # What training has quantized keeps the placement that it was trained with.
-        convolutions = {x.node for x in layers if x.node.op in CONVOLUTIONS and unquantized_operands(x)}
+        convolutions = {layer.node for layer in layers if layer.node.op in CONVOLUTIONS and unquantized_operands(layer)}
         depths = _depths(nodes)
         for node in reversed(nodes):
             wanted: Sequence[int] = ()
             if node.kind == "Add":
                 wanted = _skip_input(node, convolutions, depths)
-            elif node.kind in (*AVERAGE_POOLS, "Concat") and _read_only_quantized(node.outputs[0], sites):
+            elif node.kind in (*AVERAGE_POOLS, "Concat") and _is_only_read_quantized(node.outputs[0], sites):
                 wanted = range(len(node.inputs))
-            sites.update(((node, index), None) for index in wanted if allowed(node, index))
+            for index in wanted:
+                if allowed(node, index):
+                    sites[node, index] = None
         return sites
 
 
 class Int8ForTensorRT8(Int8):
-    """The same in TensorRT 8.6, which fuses less."""
+    """INT8 in TensorRT 8.6, which fuses less."""
 
     has_per_token_scales = False
 
     def why_slow(self, layer: Layer) -> str | None:
-        if layer.node.op == "ConvTranspose" and layer.groups > max(min(channel_counts(layer)) / _LEAST_GROUP, 1):
+        is_grouped_transpose = layer.node.op == "ConvTranspose" and layer.groups > 1
+        if is_grouped_transpose and min(channel_counts(layer)) < layer.groups * _LEAST_GROUP:
             return f"TensorRT 8 has no INT8 ConvTranspose with under {_LEAST_GROUP} channels in a group"
         return super().why_slow(layer)
 
@@ -91,17 +100,19 @@ class Int8ForTensorRT8(Int8):
         return None if layer.node.op == "ConvTranspose" else layer.output_axis(rank)
 
 
-def _read_only_quantized(tensor: Tensor, sites: Collection[tuple[Node, int]]) -> bool:
+def _is_only_read_quantized(tensor: Tensor, sites: Collection[tuple[Node, int]]) -> bool:
+    """Whether every path from a tensor reaches a pair, through nothing but ops that commute with one."""
     pending = [tensor]
     while pending:
         tensor = pending.pop()
         if tensor.is_output or not tensor.readers:
             return False
-        for reader in tensor.readers:
-            if not all((reader, index) in sites for index, x in enumerate(reader.inputs) if x is tensor):
-                if reader.kind not in COMMUTING_OPS:
-                    return False
-                pending.append(reader.outputs[0])
+        for reader, index in sites_reading(tensor):
+            if (reader, index) in sites:
+                continue
+            if reader.kind not in COMMUTING_OPS:
+                return False
+            pending.append(reader.outputs[0])
     return True
 
 
@@ -110,19 +121,24 @@ def _skip_input(add: Node, convolutions: Collection[Node], depths: dict[Node, in
     first, second = add.inputs
     if first is second or shapes_conflict(first.shape, second.shape):
         return ()
-    fusing = {}
+    fusing_depths = {}
     for index, tensor in enumerate(add.inputs):
         node = tensor.producer
         if node is not None and node.kind == "BatchNormalization" and node.inputs[0].only_reader is node:
             node = node.inputs[0].producer
         if node is not None and node in convolutions and tensor.only_reader is add and node.graph is add.graph:
-            fusing[index] = depths[node]
+            fusing_depths[index] = depths[node]
+    if not fusing_depths:
+        return ()
     # Of two convolutions the deeper one is the main path, and the other projects the skip.
-    return [1 - max(fusing, key=lambda index: fusing[index])] if fusing else ()
+    main_input = max(fusing_depths, key=lambda index: fusing_depths[index])
+    return [1 - main_input]
 
 
 def _depths(nodes: Sequence[Node]) -> dict[Node, int]:
+    """The number of nodes on the longest path that ends in each node."""
     depths: dict[Node, int] = {}
     for node in nodes:
-        depths[node] = 1 + max((depths.get(x.inputs[0], 0) for x in node.inputs if x.inputs), default=0)
+        producers = [tensor.producer for tensor in node.inputs if tensor.producer is not None]
+        depths[node] = 1 + max((depths.get(producer, 0) for producer in producers), default=0)
     return depths

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from onnxq.graph.encodings import INT8_ENCODING
 from onnxq.graph.gating import gated_range, is_hard_gate
 from onnxq.graph.integer_forms import constant_operand, is_spatial_mean
 from onnxq.graph.ir import Node, Tensor
@@ -13,7 +14,7 @@ from onnxq.graph.layers import AVERAGE_POOLS, COMMUTING_OPS, Layer
 from onnxq.numerics.bounds import Bounds
 from onnxq.numerics.integer_format import PACKED_BITS, IntegerFormat, symmetric_integers
 from onnxq.numerics.scale import Granularity, OperandSpec
-from onnxq.targets.formats.base import Allowed, LayerFormat, Options, Sites, WeightOptions
+from onnxq.targets.formats.base import Allowed, LayerFormat, Options, Sites, WeightOptions, sites_reading
 from onnxq.targets.formats.int8 import INT8_OPTIONS
 
 _FUSED_ACTIVATIONS = ("Relu", "Clip")
@@ -26,24 +27,27 @@ class Int8ForCpu(LayerFormat):
     """The Q/DQ pairs that onnxruntime fuses into its integer kernels."""
 
     name = "int8"
+    encoding = INT8_ENCODING
     options: ClassVar[Options] = INT8_OPTIONS
-    quantizes_weights = quantizes_activations = True
+    quantizes_weights = True
+    quantizes_activations = True
 
     def activation_spec(self, bits: int, asymmetric: bool) -> OperandSpec:
         return OperandSpec(IntegerFormat("uint8", 0, 2**bits - 1, bits, asymmetric))
 
     def weight_spec(self, layer: Layer, options: WeightOptions) -> OperandSpec:
-        whole = symmetric_integers(options.bits)
-        most = whole.high + 1 if options.full_range else _LARGEST_WEIGHT
-        high, axis = min(whole.high, most), None if options.per_tensor else self.weight_axis(layer, layer.weight.ndim)
-        # Its integer Conv, which int8 weights fuse into, takes one zero point for all filters.
-        is_by_filter = options.bits > PACKED_BITS and layer.node.op == "Conv" and not options.per_tensor
-        asymmetric = options.asymmetric and not is_by_filter
-        low = -min(high + 1, most) if asymmetric else -high
-        return OperandSpec(replace(whole, low=low, high=high, asymmetric=asymmetric), Granularity(axis))
+        integers = symmetric_integers(options.bits)
+        largest_magnitude = integers.high + 1 if options.full_range else _LARGEST_WEIGHT
+        # onnxruntime's integer Conv, which int8 weights fuse into, takes one zero point for all filters.
+        shares_zero_point = options.bits > PACKED_BITS and layer.node.op == "Conv" and not options.per_tensor
+        asymmetric = options.asymmetric and not shares_zero_point
+        high = min(integers.high, largest_magnitude)
+        low = -min(high + 1, largest_magnitude) if asymmetric else -high
+        axis = None if options.per_tensor else self.weight_axis(layer, layer.weight.ndim)
+        return OperandSpec(replace(integers, low=low, high=high, asymmetric=asymmetric), Granularity(axis))
 
     def weight_axis(self, layer: Layer, rank: int) -> int | None:
-        """The output axis, but for a stack of matrices: the fused MatMul takes one scale for those."""
+        """The output axis, except for a stack of matrices, for which the fused MatMul takes only one scale."""
         return layer.output_axis(rank) if layer.node.op == "Conv" or rank <= 2 else None
 
     def why_slow(self, layer: Layer) -> str | None:
@@ -54,37 +58,55 @@ class Int8ForCpu(LayerFormat):
         return fused_output(layer.node) if layer.node.op == "Conv" else None
 
     def bounds_of(self, tensor: Tensor) -> Bounds:
-        """A range past a Clip's would also keep onnxruntime from dropping that Clip, and so from fusing."""
-        (low, high), node = gated_range(tensor), tensor.producer
+        """What the gates after a tensor can tell apart, and what a HardSigmoid or a Clip before it can give.
+
+        A range past a Clip's would also keep onnxruntime from dropping that Clip, and so from fusing.
+        """
+        low, high = gated_range(tensor)
+        node = tensor.producer
         if node is not None and node.kind == "HardSigmoid":
             high = min(high, 1)
-        elif node is not None and node.kind == "Clip" and (top := node.constant(2)) is not None and top.item() > 0:
-            high = min(high, top.item())
+        elif node is not None and node.kind == "Clip":
+            clip_max = node.constant(2)
+            if clip_max is not None and clip_max.item() > 0:
+                high = min(high, clip_max.item())
         return Bounds(low, high, is_lopsided=low > -np.inf or _is_swished(tensor))
 
     def sites(self, nodes: Sequence[Node], layers: Sequence[Layer], allowed: Allowed) -> Sites:
         """Pairs round each integer kernel, which needs every input and its output quantized."""
         sites = super().sites(nodes, layers, allowed)
-        int8 = {layer.node for layer in layers}
-        on_the_way: set[Node] = set()
-        for node in reversed(nodes):
-            passes_on = _has_integer_kernel(node) or node.kind in (*_FUSED_ACTIVATIONS, *COMMUTING_OPS)
-            if node in int8 or (passes_on and any(reader in on_the_way for reader in node.outputs[0].readers)):
-                on_the_way.add(node)
+        layer_nodes = {layer.node for layer in layers}
+        leads_to_layer = _integer_paths_to(layer_nodes, nodes)
         for node in nodes:
-            operands = set(range(1 if node.kind in ("Resize", "ReduceMean") else len(node.inputs)))
-            inputs_quantized = all((node, index) in sites for index in operands - {constant_operand(node)})
-            is_kernel = _has_integer_kernel(node) and node in on_the_way and inputs_quantized
-            if is_kernel or (node in int8 and node.op == "Conv"):
-                result = fused_output(node)
-                reads = [(reader, i) for reader in result.readers for i, x in enumerate(reader.inputs) if x is result]
-                reads = [(reader, i) for reader, i in reads if reader.kind != "QuantizeLinear"]
-                sites.update((site, None) for site in reads if allowed(*site))
+            is_convolution = node in layer_nodes and node.op == "Conv"
+            is_other_kernel = node in leads_to_layer and _has_integer_kernel(node) and _reads_only_pairs(node, sites)
+            if not is_convolution and not is_other_kernel:
+                continue
+            for reader, index in sites_reading(fused_output(node)):
+                if reader.kind != "QuantizeLinear" and allowed(reader, index):
+                    sites[reader, index] = None
         return sites
 
 
+def _integer_paths_to(layer_nodes: set[Node], nodes: Sequence[Node]) -> set[Node]:
+    """The layers, and the nodes that lead to one through nothing but ops that can run on integers."""
+    found: set[Node] = set()
+    for node in reversed(nodes):
+        takes_integers = _has_integer_kernel(node) or node.kind in (*_FUSED_ACTIVATIONS, *COMMUTING_OPS)
+        if node in layer_nodes or (takes_integers and not found.isdisjoint(node.outputs[0].readers)):
+            found.add(node)
+    return found
+
+
+def _reads_only_pairs(node: Node, sites: Sites) -> bool:
+    """Whether each input that holds an activation has a pair."""
+    count = 1 if node.kind in ("Resize", "ReduceMean") else len(node.inputs)  # their others are sizes and axes
+    constant_index = constant_operand(node)
+    return all((node, index) in sites for index in range(count) if index != constant_index)
+
+
 def _has_integer_kernel(node: Node) -> bool:
-    """As it stands, or in the form that `emit` gives it."""
+    """Whether onnxruntime has an integer kernel for a node, either as it is or in the form that `emit` gives it."""
     has_other_form = is_hard_gate(node) or is_spatial_mean(node) or constant_operand(node) is not None
     return node.kind in _INTEGER_KERNELS or has_other_form
 
@@ -94,9 +116,12 @@ def _is_swished(tensor: Tensor) -> bool:
     node = tensor.producer
     if node is not None and (node.kind in ("MaxPool", *AVERAGE_POOLS) or is_spatial_mean(node)):
         node = node.inputs[0].producer
-    if node is None or node.kind != "Mul":
-        return node is not None and node.kind == "HardSwish"
-    return any(x.producer is not None and x.producer.kind in ("Sigmoid", "HardSigmoid") for x in node.inputs)
+    if node is None:
+        return False
+    if node.kind != "Mul":
+        return node.kind == "HardSwish"
+    producers = (operand.producer for operand in node.inputs)
+    return any(producer is not None and producer.kind in ("Sigmoid", "HardSigmoid") for producer in producers)
 
 
 def fused_output(node: Node) -> Tensor:
