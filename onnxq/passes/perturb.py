@@ -20,7 +20,7 @@ class InputError:
 
     sites: Sequence[Site]
     step: Array
-    """One in all, or one for each index of the last axis."""
+    """One for the whole tensor, or one for each index of the last axis."""
     ends: tuple[Array, Array] | None = None
     """Where values are clipped, if they are."""
     is_float8: bool = False
@@ -41,9 +41,10 @@ ErrorSource = Sequence[InputError | WeightError]
 
 
 def perturbed(model: Model, sources: Sequence[ErrorSource]) -> tuple[Model, str]:
-    """A copy with one more input, whose name comes with it: a factor for each source. With zeros, nothing changes."""
+    """A copy with one more input, and that input's name. It takes a factor for each source: zeros change nothing."""
     model = model.copy()
-    nodes, amounts = model.nodes_by_name(), model.variable("error_amounts", FLOAT32, [len(sources)])
+    nodes = model.nodes_by_name()
+    amounts = model.variable("error_amounts", FLOAT32, [len(sources)])
     model.graph.inputs.append(amounts)
     for index, source in enumerate(sources):
         amount = model.add(model.graph, "Gather", [amounts, np.array(index, np.int64)], "amount")
@@ -57,31 +58,47 @@ def perturbed(model: Model, sources: Sequence[ErrorSource]) -> tuple[Model, str]
 
 
 def _add_input_error(model: Model, nodes: dict[str, Node], error: InputError, amount: Tensor) -> None:
+    """Make the sites read exact + amount * (rounded - exact). The sites in one graph share those nodes."""
     by_graph: dict[object, Tensor] = {}
     for site in error.sites:
         node = nodes[site.node]
         if node.graph not in by_graph:
-            exact, step, add = node.inputs[site.index], np.asarray(error.step, np.float32), _adder(model, node)
-            inside = exact if error.ends is None else add("Clip", exact, *(np.float32(x) for x in error.ends))
-            levels = add("Div", inside, step)
-            if error.is_float8:
-                narrow = model.add(node.graph, "Cast", [levels], "narrow", to=TensorProto.FLOAT8E4M3FN)
-                rounded = add("Mul", add("Cast", narrow, to=TensorProto.FLOAT), step)
-            else:
-                rounded = add("Mul", add("Round", levels), step)
-            by_graph[node.graph] = add("Add", exact, add("Mul", add("Sub", rounded, exact), amount))
+            add = _adder(model, node)
+            exact = node.inputs[site.index]
+            difference = add("Sub", _add_rounding(model, node, exact, error), exact)
+            by_graph[node.graph] = add("Add", exact, add("Mul", difference, amount))
         node.set_input(site.index, by_graph[node.graph])
 
 
+def _add_rounding(model: Model, beside: Node, tensor: Tensor, error: InputError) -> Tensor:
+    """The tensor as a Q/DQ pair would leave it."""
+    add = _adder(model, beside)
+    step = np.asarray(error.step, np.float32)
+    if error.ends is not None:
+        low, high = error.ends
+        tensor = add("Clip", tensor, np.float32(low), np.float32(high))
+    in_steps = add("Div", tensor, step)
+    if error.is_float8:
+        narrow = model.add(beside.graph, "Cast", [in_steps], "narrow", to=TensorProto.FLOAT8E4M3FN)
+        levels = add("Cast", narrow, to=TensorProto.FLOAT)
+    else:
+        levels = add("Round", in_steps)
+    return add("Mul", levels, step)
+
+
 def _add_weight_error(model: Model, node: Node, error: WeightError, amount: Tensor) -> None:
-    layer, add, result = as_layer(node), _adder(model, node), node.outputs[0]
-    lost = error.weight.scale.dequantize(error.weight.levels) - layer.weight
-    operands = [lost if index == layer.weight_index else node.inputs[index] for index in range(2)]
-    wrong = add(node.op, *operands, **node.attrs)
+    """Add to a layer's output `amount` times that of a twin layer, whose weight is the rounding error."""
+    layer = as_layer(node)
+    add = _adder(model, node)
+    weight_errors = error.weight.scale.dequantize(error.weight.levels) - layer.weight
+    left, right = (weight_errors if index == layer.weight_index else node.inputs[index] for index in range(2))
+    output_error = add(node.op, left, right, **node.attrs)
     if error.bias_shift is not None:
-        wrong = add("Add", wrong, channel_operand(error.bias_shift, channel_axis(layer)))
-    node.outputs[0] = model.variable("exact", FLOAT32)
-    model.add(node.graph, "Add", [node.outputs[0], add("Mul", wrong, amount)], result)
+        output_error = add("Add", output_error, channel_operand(error.bias_shift, channel_axis(layer)))
+    result = node.outputs[0]
+    exact = model.variable("exact", FLOAT32)
+    node.outputs[0] = exact
+    model.add(node.graph, "Add", [exact, add("Mul", output_error, amount)], result)
 
 
 def _adder(model: Model, beside: Node) -> Callable[..., Tensor]:

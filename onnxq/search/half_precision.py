@@ -20,9 +20,10 @@ from onnxq.passes.half.safety import float_inputs, safe_nodes
 from onnxq.passes.half_rounding import EXACT_OPS, round_input, round_output
 from onnxq.progress import bar
 
-_MOST_HALVINGS = 100
+_MOST_HALVINGS = 100  # after these, every node that is still a suspect stays FP32
 _LEAST_SHARE = 1 / 8  # of the allowed noise. Less than that is no one node's fault, and FP32 would gain little
-_ONE_IN, _LEAST_RUNS = 8, 3
+_NOISIEST_ONE_IN = 8  # the search uses only the noisiest of the runs
+_LEAST_RUNS = 3
 
 
 def too_coarse_nodes(
@@ -30,32 +31,41 @@ def too_coarse_nodes(
 ) -> list[str]:
     """The nodes to keep in FP32, if rounding causes more than the `allowed` share of noise at the outputs.
 
-    They are sought on the samples that suffer most. The other nodes are then measured on all samples again.
+    They are sought on the noisiest samples. The other nodes are then measured on all samples again.
     """
-    safe = {node.name for node in safe_nodes(candidate.emit()[0], magnitudes)}
-    names = [node.name for node in candidate.model.nodes() if node.name in safe]
-    kept: set[str] = set()
-    while rest := [name for name in names if name not in kept]:
-        noises = evaluator.noises(_rounding_in(candidate, rest))
+    convertible = _convertible_nodes(candidate, magnitudes)
+    in_fp16 = convertible
+    too_coarse: set[str] = set()
+    while in_fp16:
+        noises = evaluator.noises(_rounding_in(candidate, in_fp16))
         if noises.sum() <= allowed:
             break
-        found = _culprits(candidate, rest, _on_noisiest(evaluator, noises), _LEAST_SHARE * allowed)
+        found = _culprits(candidate, in_fp16, _on_noisiest(evaluator, noises), _LEAST_SHARE * allowed)
         if not found:
             break
-        kept.update(found)
-    return [name for name in names if name in kept]
+        too_coarse.update(found)
+        in_fp16 = [name for name in in_fp16 if name not in too_coarse]
+    return [name for name in convertible if name in too_coarse]
+
+
+def _convertible_nodes(candidate: Candidate, magnitudes: Mapping[str, float]) -> list[str]:
+    """The float model's nodes that FP16's rules would convert. Those rules read the emitted model."""
+    emitted, _ = candidate.emit()
+    safe = {node.name for node in safe_nodes(emitted, magnitudes)}
+    return [node.name for node in candidate.model.nodes() if node.name in safe]
 
 
 def _on_noisiest(evaluator: Evaluator, noises: Array) -> Evaluator:
-    """With only the runs of the noisiest samples. The steps of a sequence cannot be parted."""
+    """With only the runs of the noisiest samples. A model with state keeps all, as each step needs the one before."""
     if evaluator.criteria.state:
         return evaluator
     sizes = [run.batch.count for run in evaluator.runs]
-    if sum(sizes) == len(noises):
+    if sum(sizes) == len(noises):  # they are by sample, so add up each run's
         noises = np.add.reduceat(noises, np.cumsum(sizes) - sizes)
     if len(noises) != len(sizes):
         return evaluator
-    worst = set(np.argsort(noises)[-max(len(sizes) // _ONE_IN, _LEAST_RUNS) :].tolist())
+    count = max(len(sizes) // _NOISIEST_ONE_IN, _LEAST_RUNS)
+    worst = set(np.argsort(noises)[-count:].tolist())
     return replace(evaluator, runs=DiskCache(run for index, run in enumerate(evaluator.runs) if index in worst))
 
 
@@ -74,15 +84,22 @@ def _culprits(candidate: Candidate, names: Sequence[str], evaluator: Evaluator, 
     with bar("measuring FP16's rounding", "trials") as progress:
         while suspects:
             group = suspects.popleft()
-            middle = len(group) // 2
-            if not middle or halvings == _MOST_HALVINGS:
-                found += group if middle or noise_of(group) > harmless else []
+            if len(group) < 2:
+                if noise_of(group) > harmless:
+                    found += group
                 continue
-            front, back = group[:middle], group[middle:]
+            if halvings == _MOST_HALVINGS:
+                found += group
+                continue
+            middle = len(group) // 2
+            front = group[:middle]
+            back = group[middle:]
             if noise_of(front) <= harmless:  # noise adds up, so the other half need not be measured
                 suspects.append(back)
             else:
-                suspects += [front, back] if noise_of(back) > harmless else [front]
+                suspects.append(front)
+                if noise_of(back) > harmless:
+                    suspects.append(back)
             halvings += 1
             progress.update()
     return found

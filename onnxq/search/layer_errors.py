@@ -1,6 +1,7 @@
 """The error in a layer's own output, and how much of it comes from its weight and from its input."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 
 import numpy as np
@@ -17,36 +18,90 @@ from onnxq.passes.layer_groups import LayerGroup
 from onnxq.passes.probe import Probe
 from onnxq.runtime.runner import Runner
 
-_RUNS = 2
-Errors = tuple[float | None, float | None, float | None]
+_RUNS = 2  # how many runs of the data the errors are measured on
 
 
-def own_errors(candidate: Candidate, groups: Sequence[LayerGroup], evaluator: Evaluator) -> list[Errors]:
-    """Each group's own SQNR: with both operands quantized, the weight alone, and the input alone. None in a body."""
-    model, nodes = candidate.model, candidate.model.nodes_by_name()
-    layers = [[as_layer(nodes[name]) for name in group.names if nodes[name].graph is model.graph] for group in groups]
-    probe = Probe(model)
-    operands = [x for some in layers for layer in some for x in layer.node.inputs]
-    for name in {x.name for x in operands if isinstance(x, Variable) and x.name}:
-        probe.watch(name, probe.tensors[name])
-    sums = [(ErrorSums(), ErrorSums(), ErrorSums()) for _ in groups]
-    sessions: dict[Node, Runner] = {}
+@dataclass(frozen=True)
+class OwnErrors:
+    """The SQNR of a layer group's own output. A figure is None where it does not apply, and inside a subgraph."""
+
+    both_db: float | None
+    weight_db: float | None
+    """With only the weight quantized."""
+    input_db: float | None
+
+
+@dataclass(frozen=True)
+class _Outputs:
+    """A layer's output in float, and with both operands, only the weight or only the input quantized."""
+
+    exact: Array
+    both: Array
+    weight: Array
+    input: Array
+
+
+@dataclass
+class _Sums:
+    """A group's errors so far."""
+
+    both: ErrorSums = field(default_factory=ErrorSums)
+    weight: ErrorSums = field(default_factory=ErrorSums)
+    input: ErrorSums = field(default_factory=ErrorSums)
+
+    def add(self, outputs: _Outputs, mask: Array | None) -> None:
+        exact = at_real_tokens(outputs.exact, mask)
+        self.both.add(exact, at_real_tokens(outputs.both, mask))
+        self.weight.add(exact, at_real_tokens(outputs.weight, mask))
+        self.input.add(exact, at_real_tokens(outputs.input, mask))
+
+
+def own_errors(candidate: Candidate, groups: Sequence[LayerGroup], evaluator: Evaluator) -> list[OwnErrors]:
+    """The errors of each group, on FP32's inputs."""
+    with_float_input = {site.node for sites in candidate.plan.float_inputs.values() for site in sites}
+    errors = []
+    for group, sums in zip(groups, _measure(candidate, groups, evaluator), strict=True):
+        has_weight = any(layer.weighted for layer in group.layers)
+        quantizes_input = group.names[0] not in with_float_input
+        errors.append(
+            OwnErrors(
+                both_db=_sqnr_db(sums.both),
+                weight_db=_sqnr_db(sums.weight) if has_weight else None,
+                input_db=_sqnr_db(sums.input) if quantizes_input else None,
+            )
+        )
+    return errors
+
+
+def _sqnr_db(sums: ErrorSums) -> float | None:
+    return sums.sqnr_db if sums.count else None
+
+
+def _measure(candidate: Candidate, groups: Sequence[LayerGroup], evaluator: Evaluator) -> list[_Sums]:
+    model = candidate.model
+    nodes = model.nodes_by_name()
+    layers_by_group = [
+        [as_layer(nodes[name]) for name in group.names if nodes[name].graph is model.graph] for group in groups
+    ]
+    probe = _probe_of_inputs(model, [layer for layers in layers_by_group for layer in layers])
+    sums_by_group = [_Sums() for _ in groups]
+    runners: dict[Node, Runner] = {}
     for batch, values in probe.stream(islice(evaluator.batches(), _RUNS), evaluator.runtime, "", optimized=False):
         mask = evaluator.criteria.mask_of(batch)
-        for some, differences in zip(layers, sums, strict=True):
-            for layer in some:
-                if layer.node not in sessions:
-                    sessions[layer.node] = evaluator.runtime.open(_alone(model, layer.node), optimized=False)
-                exact, *others = _outputs(candidate, layer, values, sessions[layer.node])
-                for difference, got in zip(differences, others, strict=True):
-                    difference.add(at_real_tokens(exact, mask), at_real_tokens(got, mask))
-    figures = [[one.sqnr_db if one.count else None for one in differences] for differences in sums]
-    weighted = [any(layer.weighted for layer in group.layers) for group in groups]
-    float_input = {site.node for sites in candidate.plan.float_inputs.values() for site in sites}
-    return [
-        (both, weight if has else None, None if group.names[0] in float_input else data)
-        for (both, weight, data), has, group in zip(figures, weighted, groups, strict=True)
-    ]
+        for layers, sums in zip(layers_by_group, sums_by_group, strict=True):
+            for layer in layers:
+                if layer.node not in runners:
+                    runners[layer.node] = evaluator.runtime.open(_alone(model, layer.node), optimized=False)
+                sums.add(_outputs(candidate, layer, values, runners[layer.node]), mask)
+    return sums_by_group
+
+
+def _probe_of_inputs(model: Model, layers: Sequence[Layer]) -> Probe:
+    probe = Probe(model)
+    operands = [tensor for layer in layers for tensor in layer.node.inputs]
+    for name in {tensor.name for tensor in operands if isinstance(tensor, Variable) and tensor.name}:
+        probe.watch(name, probe.tensors[name])
+    return probe
 
 
 def _alone(model: Model, node: Node) -> Model:
@@ -57,23 +112,49 @@ def _alone(model: Model, node: Node) -> Model:
     return Model(twin.graph, model.header, model.names, model.label)
 
 
-def _outputs(candidate: Candidate, layer: Layer, values: dict[str, Array], session: Runner) -> list[Array]:
-    solution, name = candidate.solution, layer.node.name
+def _outputs(candidate: Candidate, layer: Layer, values: Mapping[str, Array], runner: Runner) -> _Outputs:
+    """Run a layer alone, on the `values` that the float model gave it."""
+    solution = candidate.solution
+    name = layer.node.name
     operands = [tensor for tensor in layer.node.inputs if tensor.name]
-    exact = {str(i): x.values if isinstance(x, Constant) else values[x.name] for i, x in enumerate(operands)}
-    data = {}
-    is_weight_only = any(site.node == name for site in candidate.plan.float_inputs.get(layer.data.name, ()))
-    for index in () if is_weight_only else layer.data_indices:
-        tensor = operands[index]
-        if tensor.name not in solution.activations and tensor.producer is not None:  # its pair is before a Pad
+    exact = {
+        str(index): tensor.values if isinstance(tensor, Constant) else values[tensor.name]
+        for index, tensor in enumerate(operands)
+    }
+    rounded_inputs = _rounded_inputs(candidate, layer, exact)
+    rounded_weight = {}
+    if name in solution.weights:
+        stored = solution.weights[name]
+        rounded_weight[str(layer.weight_index)] = stored.scale.dequantize(stored.levels)
+
+    def run(rounded: Mapping[str, Array], bias_shift: Array | None) -> Array:
+        result = runner.run({**exact, **rounded})["result"]
+        return result if bias_shift is None else result + channel_operand(bias_shift, channel_axis(layer))
+
+    whole_shift = solution.bias_shifts.get(name)
+    input_shift = None
+    weight_shift = None
+    if whole_shift is not None:
+        input_shift = solution.input_shifts.get(name, np.zeros_like(whole_shift))
+        weight_shift = whole_shift - input_shift
+    return _Outputs(
+        exact=run({}, None),
+        both=run(rounded_inputs | rounded_weight, whole_shift),
+        weight=run(rounded_weight, weight_shift),
+        input=run(rounded_inputs, input_shift),
+    )
+
+
+def _rounded_inputs(candidate: Candidate, layer: Layer, exact: Mapping[str, Array]) -> dict[str, Array]:
+    """A layer's activations after their Q/DQ pairs, by position. A weight-only layer has none."""
+    float_sites = candidate.plan.float_inputs.get(layer.data.name, ())
+    if any(site.node == layer.node.name for site in float_sites):
+        return {}
+    scales = candidate.solution.activations
+    rounded = {}
+    for index in layer.data_indices:
+        tensor = layer.node.inputs[index]
+        if tensor.name not in scales and tensor.producer is not None:  # its pair is before a Pad
             tensor = tensor.producer.inputs[0]
-        data[str(index)] = solution.activations[tensor.name].round_trip(exact[str(index)])
-    stored = solution.weights.get(name)
-    weight = {} if stored is None else {str(layer.weight_index): stored.scale.dequantize(stored.levels)}
-    results = [session.run(exact | changed)["result"] for changed in ({}, data | weight, weight, data)]
-    if name in solution.bias_shifts:
-        whole = solution.bias_shifts[name]
-        for_input = solution.input_shifts.get(name, np.zeros_like(whole))
-        for index, shift in enumerate((whole, whole - for_input, for_input), start=1):
-            results[index] = results[index] + channel_operand(shift, channel_axis(layer))
-    return results
+        rounded[str(index)] = scales[tensor.name].round_trip(exact[str(index)])
+    return rounded
