@@ -15,7 +15,7 @@ from onnxq.passes.collect import unusable_tensors
 from onnxq.passes.emit import emit
 from onnxq.passes.plan import Plan, make_plan, require_quantized
 from onnxq.passes.plan.selection import user_choices
-from onnxq.passes.solve import FrozenScales, Solution, solve
+from onnxq.passes.solve import FrozenScales, QuantizedWeight, Solution, solve
 from onnxq.storage.metadata import ChannelTransform, ShapeRanges
 from onnxq.storage.table import Rewrite, TableRow
 from onnxq.targets import target_named
@@ -33,6 +33,11 @@ class PlannedModel:
     rewrites: Sequence[Rewrite] = ()
     transforms: Mapping[str, ChannelTransform] = field(default_factory=dict)
     """What the rewrites did to each tensor."""
+    float_layers: Mapping[str, str] = field(default_factory=dict)
+    """Layers to emit in float although `plan` quantizes them, each with the reason.
+
+    They get scales all the same, so refinement can take them back. `keeping_float` changes the plan itself, for good.
+    """
 
     @property
     def uncalibrated(self) -> list[str]:
@@ -51,31 +56,45 @@ class PlannedModel:
 
     def without_short_attention(self, shapes: ShapeRanges) -> Self:
         """With attention of dynamic length in float, if inputs of these shapes are too short to keep it fused."""
-        inputs = [tensor for tensor in self.model.graph.inputs if tensor.name in shapes]
-        lengths = [n for x in inputs for axis, n in enumerate(shapes[x.name][0]) if axis and x.dim(axis) is None]
-        formats, nodes, reasons = target_named(self.settings.target).formats, self.model.nodes_by_name(), {}
-        for layer in self.plan.layers if lengths else ():
+        shortest = _shortest_dynamic_length(self.model, shapes)
+        if shortest is None:
+            return self
+        formats = target_named(self.settings.target).formats
+        nodes = self.model.nodes_by_name()
+        reasons = {}
+        for layer in self.plan.layers:
             least = formats[layer.format].shortest_attention
-            if min(lengths) < least and layer.is_quantized and not (layer.weighted or layer.given):
-                attention = attention_of(nodes[layer.name])
-                if attention is not None and attention.length is None:
-                    reasons[layer.name] = f"attention is fused only in FP16, as some samples are under {least} long"
-        asked = {node.name for node in user_choices(self.model, self.settings).nodes} if reasons else set()
-        return self.keeping_float({name: why for name, why in reasons.items() if name not in asked})
+            if shortest >= least or not layer.is_quantized or layer.weighted or layer.given:
+                continue
+            attention = attention_of(nodes[layer.name])
+            if attention is not None and attention.length is None:
+                reasons[layer.name] = f"attention is fused only in FP16, as some samples are under {least} long"
+        if not reasons:
+            return self
+        asked_for = {node.name for node in user_choices(self.model, self.settings).nodes}
+        return self.keeping_float({name: reason for name, reason in reasons.items() if name not in asked_for})
 
     def keeping_float(self, reasons: Mapping[str, str]) -> Self:
-        """With more layers left in float, each for its reason. No scale changes."""
+        """With a plan that leaves more layers in float, each for its reason. No scale changes."""
         if not reasons:
             return self
         kept = {**reasons, **self.plan.float_reasons}
         return replace(self, plan=make_plan(self.model, self.settings, kept, within=self.plan))
 
+    def with_float_layers(self, reasons: Mapping[str, str]) -> Self:
+        """With these as its `float_layers`, in place of those that it had."""
+        return replace(self, float_layers=reasons)
+
+    def with_float_layers_planned(self) -> Self:
+        """With `float_layers` moved into the plan, which then says what is emitted."""
+        return self.keeping_float(self.float_layers).with_float_layers({})
+
     def solved(self, statistics: Statistics, **options: Any) -> "Candidate":
         """With the scales that `solve` finds. `options` go to it."""
         solution = solve(self.model, self.plan, statistics.histograms, self.settings, self.frozen, **options)
         solution = allow_for_centring(self.model, solution, self.rewrites)
-        planned = (getattr(self, one.name) for one in fields(PlannedModel))
-        return Candidate(*planned, statistics=statistics, solution=solution)
+        inherited = {member.name: getattr(self, member.name) for member in fields(PlannedModel)}
+        return Candidate(**inherited, statistics=statistics, solution=solution)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,5 +104,22 @@ class Candidate(PlannedModel):
     statistics: Statistics
     solution: Solution
 
+    def with_weights(self, weights: Mapping[str, QuantizedWeight]) -> Self:
+        """With new levels for these layers. All bias corrections go, and the shifts for centring are made again."""
+        solution = replace(self.solution, weights={**self.solution.weights, **weights})
+        return replace(self, solution=allow_for_centring(self.model, solution, self.rewrites))
+
     def emit(self) -> tuple[Model, list[TableRow]]:
-        return emit(self.model, self.plan, self.solution, self.settings)
+        """A quantized copy of the model, and a row for each quantizer."""
+        plan = self.with_float_layers_planned().plan
+        return emit(self.model, plan, self.solution, self.settings)
+
+
+def _shortest_dynamic_length(model: Model, shapes: ShapeRanges) -> int | None:
+    """The least size that any dynamic axis of an input takes, apart from the batch axis."""
+    lengths = []
+    for tensor in model.graph.inputs:
+        if tensor.name in shapes:
+            smallest_shape = shapes[tensor.name][0]
+            lengths += [size for axis, size in enumerate(smallest_shape) if axis > 0 and tensor.dim(axis) is None]
+    return min(lengths, default=None)

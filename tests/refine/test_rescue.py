@@ -9,7 +9,7 @@ from onnxq.evaluation.evaluator import Evaluator
 from onnxq.graph.load import load
 from onnxq.passes.perturb import InputError
 from onnxq.passes.plan import Site
-from onnxq.refine.harm import HarmMeter
+from onnxq.refine.measuring.harm import HarmMeter
 from onnxq.runtime.opening import open_samples
 from onnxq.runtime.session import Runtime, Session
 from tests.helpers import error_db, float_layers, quantize

@@ -15,7 +15,8 @@ from onnxq.graph.ir import Model
 from onnxq.numerics.arrays import Array, largest_magnitude
 from onnxq.numerics.channels import ChannelStatistics
 from onnxq.passes.collect import StatisticsProbe, Watched
-from onnxq.refine.statistics import RefinementStatistics, by_channel
+from onnxq.refine.measuring.layer_inputs import ONE_CHANNEL, ChannelLayout
+from onnxq.refine.measuring.statistics import RefinementStatistics
 from onnxq.runtime.session import Runtime
 
 _COLOUR_CHANNELS = (1, 3, 4)
@@ -23,38 +24,45 @@ _MOST_WIDENING = 4  # a frame that goes further, as through a logarithm, would c
 
 
 def black_frame(batch: Batch, input_ranges: Mapping[str, tuple[float, float]]) -> Batch | None:
-    """The batch with its images all zero, where the data is never negative, so that zero is black."""
-    images = [
-        name for name, values in batch.feed.items() if _is_image(values) and input_ranges.get(name, (-1,))[0] >= 0
-    ]
-    return replace(batch, feed=batch.feed | {x: np.zeros_like(batch.feed[x]) for x in images}) if images else None
+    """The batch with its images set to zero, or None if it has none. Zero is black only if no value is negative."""
+    black = {}
+    for name, values in batch.feed.items():
+        is_never_negative = name in input_ranges and input_ranges[name][0] >= 0
+        if _is_image(values) and is_never_negative:
+            black[name] = np.zeros_like(values)
+    return replace(batch, feed=batch.feed | black) if black else None
 
 
 def inner_values(model: Model, watched: Watched, frame: Batch, runtime: Runtime) -> dict[str, Array]:
     """What the watched tensors hold for a frame, or nothing if the model cannot take it."""
     with suppress(Error, MemoryError):  # made-up values may ask for any size
-        for _, values in StatisticsProbe(model, watched, magnitudes=False).stream(
-            [frame], runtime, "", optimized=False
-        ):
-            return {name: one for name, one in values.items() if one.size}
+        probe = StatisticsProbe(model, watched, magnitudes=False)
+        for _, by_tensor in probe.stream([frame], runtime, "", optimized=False):
+            return {name: values for name, values in by_tensor.items() if values.size}
     return {}
 
 
-def is_within_reach(values: Mapping[str, Array], measured: RefinementStatistics) -> bool:
+def is_within_reach(frame_values: Mapping[str, Array], measured: RefinementStatistics) -> bool:
     """Whether a frame's values are finite, and near enough to the data's to make room for them."""
     histograms = measured.statistics.histograms
-    return all(largest_magnitude(x) <= _MOST_WIDENING * histograms[name].amax for name, x in values.items())
+    return all(
+        largest_magnitude(values) <= _MOST_WIDENING * histograms[name].amax for name, values in frame_values.items()
+    )
 
 
-def make_room(values: Mapping[str, Array], measured: RefinementStatistics, axes: Mapping[str, tuple[int, int]]) -> None:
+def make_room(
+    frame_values: Mapping[str, Array], measured: RefinementStatistics, layouts: Mapping[str, ChannelLayout]
+) -> None:
     """Count a frame's values in the histograms and the channels' peaks. It is no sample, so no mean or tail moves."""
-    for name, one in values.items():
-        if (channels := measured.channels.get(name)) is not None:
-            measured.statistics.histograms[name].add(one)
-            peaks = ChannelStatistics.of(by_channel(one, *axes.get(name, (-1, 1))), with_moments=False).peaks
-            channels.peaks = (
-                np.maximum(channels.peaks, peaks) if peaks.shape[2] == channels.peaks.shape[2] else channels.peaks
-            )
+    for name, values in frame_values.items():
+        channels = measured.channels.get(name)
+        if channels is None:
+            continue
+        measured.statistics.histograms[name].add(values)
+        by_channel = layouts.get(name, ONE_CHANNEL).split(values)
+        peaks = ChannelStatistics.of(by_channel, with_moments=False).peaks
+        if peaks.shape[2] == channels.peaks.shape[2]:
+            channels.peaks = np.maximum(channels.peaks, peaks)
 
 
 def _is_image(values: object) -> bool:

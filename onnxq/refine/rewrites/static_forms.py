@@ -1,0 +1,125 @@
+"""Choosing a region's factors and shifts under one static scale: smoothing, cross-layer equalization and centring.
+
+A channel with a small range wastes most of the shared levels, and a factor mends that at the cost of spreading the next
+layer's weights. Each form is priced by the noise that both roundings would add to that layer's output.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxq.numerics.arrays import Array
+from onnxq.numerics.channels import ChannelStatistics
+from onnxq.refine.rewrites.pricing import InputForm, NoiseModel, Sink, best_form, normalized, statistics_of
+from onnxq.refine.rewrites.regions import Region
+
+
+@dataclass(frozen=True)
+class SmoothingConstants:
+    """The tuned constants of smoothing and centring."""
+
+    strengths: tuple[float, ...] = (1.0, 0.75, 0.5)
+    """The powers of a channel's range that are tried as its factor. At 1, all the channels get the same range."""
+    sparse_strengths: tuple[float, ...] = (0.5, 0.25)
+    """The same for a sparse tensor. A ReLU's channel can be nearly silent in the samples seen, and loud in the next."""
+    sparse_activity: float = 0.9
+    """A tensor is sparse if less than this share of its values is not zero."""
+    floor_octaves: tuple[float, ...] = (-1.0, -0.5, 0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0)
+    """The heights of the floors that are tried under the factors, in octaves above the median factor."""
+    widest_spread: float = 1e3
+    """No channel's range counts as more than this many times smaller than the largest."""
+    inserted_gain: float = 1.26
+    """The ratio by which each added Mul or Add must lower the region's noise, to pay for its time. It is 1 dB."""
+
+
+CONSTANTS = SmoothingConstants()
+
+
+def static_form(
+    region: Region, sinks: list[Sink], channels: Mapping[str, ChannelStatistics], noise_model: NoiseModel
+) -> InputForm:
+    """The best factors and shifts under one scale for the whole tensor."""
+    known = statistics_of(region, channels)
+    forms = list(_forms(region, sinks, known, noise_model, centred=False))
+    if region.can_shift:
+        forms += _forms(region, sinks, known, noise_model, centred=True)
+    if noise_model.relative_noise:
+        # With a floating-point format, small gains were found to turn into losses at the outputs.
+        return best_form(region, forms, CONSTANTS.inserted_gain, folded_gain=CONSTANTS.inserted_gain)
+    return best_form(region, forms, CONSTANTS.inserted_gain)
+
+
+def held_out_clipping(
+    form: InputForm, sinks: list[Sink], channels: ChannelStatistics, noise_model: NoiseModel
+) -> float:
+    """The noise that each channel's largest value would add, had it been missing from the data that set the range."""
+    if channels.peaks.shape[1] < 2:
+        return 0.0
+    without_largest = replace(channels, peaks=channels.peaks[:, 1:])
+    ends = _ends(without_largest, noise_model, centred=form.shifts is not None)
+    excess = np.square(np.maximum(channels.peaks[:, 0] - ends, 0), dtype=np.float64).sum(0)
+    return sum(float(sink.gains @ excess) / sink.signal for sink in sinks) / channels.positions
+
+
+def _forms(
+    region: Region, sinks: list[Sink], known: Mapping[str, ChannelStatistics], noise_model: NoiseModel, centred: bool
+) -> Iterator[InputForm]:
+    """The form with no factors, and one with each set of factors that is tried."""
+    ends = {name: _ends(statistics, noise_model, centred) for name, statistics in known.items()}
+    ranges = {name: both_ends.max(0) for name, both_ends in ends.items()}
+    shifts = None
+    if centred:
+        anchor = region.anchor.name
+        high, negated_low = ends[anchor]
+        middle = known[anchor].mean if noise_model.relative_noise else (high - negated_low) / 2
+        shifts = middle.astype(np.float32)
+        ranges[anchor] = np.maximum(high - middle, negated_low + middle)
+    relative_noise = sum(sink.relative_noise(shifts, noise_model) for sink in sinks)
+
+    def noise(factors: Array) -> float:
+        return relative_noise + sum(sink.noise(ranges[sink.input_name], factors, noise_model) for sink in sinks)
+
+    yield InputForm(noise(np.ones(region.channels)), None, shifts)
+    for factors in _factors_to_try(ranges, known, sinks):
+        yield InputForm(noise(factors), factors.astype(np.float32), shifts)
+
+
+def _ends(channels: ChannelStatistics, noise_model: NoiseModel, centred: bool) -> Array:
+    """[2, channels]: each channel's maximum and negated minimum, with headroom for unseen samples.
+
+    The headroom is where more of it would add as much rounding noise as it saves in clipping.
+    """
+    peaks = channels.peaks[:, 0]
+    tails = channels.tails
+    levels = noise_model.activation_levels * (2 if centred else 1)
+    rounding = channels.activity * channels.positions * (peaks.sum(0) + tails) / (12 * levels**2)
+    clipping_to_rounding = channels.clipped_together * tails / np.maximum(rounding, 1e-300)
+    return peaks + tails * np.log(np.maximum(clipping_to_rounding, 1))
+
+
+def _factors_to_try(
+    ranges: Mapping[str, Array], channels: Mapping[str, ChannelStatistics], sinks: list[Sink]
+) -> Iterator[Array]:
+    """SmoothQuant's factors, range ** strength, alone and with a floor: max(range ** strength, height * preferred).
+
+    `preferred` is (variance / gain) ** 0.25, the shape that adds the least noise from the weights' rounding.
+    """
+    shares_of_largest = [values / max(values.max(), 1e-300) for values in ranges.values()]
+    spread = np.max(shares_of_largest, 0).clip(1 / CONSTANTS.widest_spread)
+    variance = sum(_relative_to_mean(statistics.variance) for statistics in channels.values())
+    gain = sum(_relative_to_mean(sink.gains) for sink in sinks)
+    preferred = np.asarray(variance / gain) ** 0.25
+    activity = min(statistics.activity.mean() for statistics in channels.values())
+    strengths = CONSTANTS.sparse_strengths if activity < CONSTANTS.sparse_activity else CONSTANTS.strengths
+    heights = 2.0 ** np.array(CONSTANTS.floor_octaves)
+    for strength in strengths:
+        powers = spread**strength
+        yield normalized(powers)
+        floor = preferred * np.median(powers) / np.median(preferred)
+        for height in heights:
+            yield normalized(np.maximum(powers, floor * height))
+
+
+def _relative_to_mean(values: Array) -> Array:
+    return values / max(values.mean(), 1e-300) + 1e-6

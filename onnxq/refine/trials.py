@@ -1,0 +1,56 @@
+"""Scoring candidates at the model's outputs, and keeping the record that the summary lists."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from onnxq.evaluation.evaluator import Evaluator
+from onnxq.numerics.arrays import Array
+from onnxq.numerics.metrics import is_worse, sqnr_of_noises
+from onnxq.passes.candidate import Candidate
+from onnxq.results.summary import Trial
+
+_ALLOWED_LOSS_DB = 0.3  # a small loss is forgiven, as each technique helps far more often than it hurts
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A candidate with its error at the outputs."""
+
+    candidate: Candidate
+    noises: Array
+    """Each sample's noise, relative to the whole signal."""
+    techniques: tuple[str, ...]
+    """The names of the trials that it is built from, with its own last."""
+
+    @property
+    def sqnr_db(self) -> float:
+        return sqnr_of_noises(self.noises)
+
+    def loses_to(self, other: "Scored") -> bool:
+        """Whether it is clearly worse: by more than the allowed loss, and by more than chance explains."""
+        return is_worse(self.noises, other.noises, _ALLOWED_LOSS_DB)
+
+
+def better_of(first: Scored, second: Scored) -> Scored:
+    """The one with the higher SQNR. The first wins a tie."""
+    return second if second.sqnr_db > first.sqnr_db else first
+
+
+class Trials:
+    """The trials of one refinement."""
+
+    def __init__(self, evaluator: Evaluator, on_trial: Callable[[], object]) -> None:
+        self._evaluator = evaluator
+        self._on_trial = on_trial
+        self._sqnr_db: dict[str, float] = {}
+
+    def score(self, name: str, candidate: Candidate, built_on: Sequence[str] = ()) -> Scored:
+        """Emit a candidate and measure it. `built_on` names the earlier trials whose techniques it includes."""
+        noises = self._evaluator.noises(candidate.emit()[0])
+        self._on_trial()
+        self._sqnr_db[name] = sqnr_of_noises(noises)
+        return Scored(candidate, noises, (*built_on, name))
+
+    def listed(self, winner: Scored) -> list[Trial]:
+        """All the trials in order. Those that the winner is built from count as kept."""
+        return [Trial(name, sqnr_db, name in winner.techniques) for name, sqnr_db in self._sqnr_db.items()]
