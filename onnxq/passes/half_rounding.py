@@ -11,24 +11,33 @@ from onnxq.passes.overflow import has_half
 from onnxq.passes.prepare.widen import widen_half_precision
 from onnxq.runtime.session import Runtime
 
-# The first give values that are rounded already. A GPU fuses a DQ into its layer, and never stores its result.
 EXACT_OPS = (*RESHAPES, "Transpose", "DequantizeLinear")
+"""Ops whose result is not rounded. Most only rearrange values. A GPU fuses a DQ, and never stores its result."""
 
 
 def with_half_rounding(model: Model, runtime: Runtime) -> Model:
-    """The model as an FP32 one that rounds the result of each FP16 op. One with no FP16 stays as it is."""
-    if runtime.provider != Runtime().provider or not (model.header.functions or has_half(model)):
+    """An FP32 copy that rounds the result of each FP16 op. With no FP16, or off the CPU, it is the model itself."""
+    is_on_cpu = runtime.provider == Runtime().provider
+    if not is_on_cpu or not (model.header.functions or has_half(model)):
         return model
     model = inline_local_functions(model.copy())
     infer_shapes(model)
-    makers = [node for node in model.nodes() if node.kind not in EXACT_OPS and not node.bodies]
-    halves = [(node, index) for node in makers for index, x in enumerate(node.outputs) if x.dtype == FLOAT16]
+    half_outputs = _rounded_outputs(model)
     widen_half_precision(model)
-    for node, index in halves:
-        if node.outputs[index].dtype == FLOAT32:
+    for node, index in half_outputs:
+        if node.outputs[index].dtype == FLOAT32:  # those of custom ops stay FP16
             round_output(model, node, index)
     model.tidy()
     return model
+
+
+def _rounded_outputs(model: Model) -> list[tuple[Node, int]]:
+    """Each result that a GPU would round to FP16, as a node and the index of its output."""
+    found = []
+    for node in model.nodes():
+        if node.kind not in EXACT_OPS and not node.bodies:
+            found += [(node, index) for index, tensor in enumerate(node.outputs) if tensor.dtype == FLOAT16]
+    return found
 
 
 def round_output(model: Model, node: Node, index: int) -> None:

@@ -16,7 +16,8 @@ class Probe:
 
     def __init__(self, model: Model) -> None:
         self.model = model.copy()
-        self.tensors, self.nodes = self.model.tensors(), self.model.nodes_by_name()
+        self.tensors = self.model.tensors()
+        self.nodes = self.model.nodes_by_name()
         self._outputs: dict[Any, str] = {}
 
     def watch(self, key: Any, tensor: Tensor, graph: Graph | None = None) -> None:
@@ -32,21 +33,27 @@ class Probe:
         return {key: values[name] for key, name in self._outputs.items()}
 
     def home(self, name: str, readers: Iterable[str] = ()) -> Graph:
-        """Where to watch a tensor: in the one graph that reads it, so that a branch never taken yields nothing."""
+        """The graph in which to watch a tensor.
+
+        If all its readers are in one graph, it is that one, so that a branch never taken yields nothing. Otherwise it
+        is the graph that makes the tensor.
+        """
         graphs = {self.nodes[reader].graph for reader in readers}
         if len(graphs) == 1:
             return graphs.pop()
         tensor = self.tensors[name]
-        return tensor.producer.graph if tensor.producer else next(g for g in self.model.graphs() if tensor in g.inputs)
+        if tensor.producer is not None:
+            return tensor.producer.graph
+        return next(graph for graph in self.model.graphs() if tensor in graph.inputs)
 
     def stream(
         self, batches: Iterable[Batch], runtime: Runtime, title: str, optimized: bool = True
     ) -> Iterator[tuple[Batch, dict[Any, Any]]]:
-        """Each batch with its watched tensors, which last until the next is drawn."""
-        session = runtime.open(self.model, optimized)
+        """Each batch with its watched tensors. Their dict is emptied when the next batch is drawn."""
+        runner = runtime.open(self.model, optimized)
         with bar(title, "samples") as progress:
             for batch in batches:
-                values = session.run(batch.feed, batch.label)
+                values = runner.run(batch.feed, batch.label)
                 watched = self.picked(values)
                 del values
                 yield batch, watched

@@ -13,23 +13,38 @@ from onnxq.passes.probe import Probe
 
 
 def watch_multiply_adds(probe: Probe) -> dict[Node, int]:
-    """Have the probe return a count under each compute node, and return the factor to multiply each count by."""
+    """Have the probe return a count for each compute node, with the node as its key.
+
+    Returns a factor for each node. The node's multiply-adds are its count times its factor.
+    """
     factors = {}
     for node in probe.nodes.values():
-        if node.kind in COMPUTE_OPS and can_tap(node.graph):
-            depth = as_layer(node).depth if node.kind in LAYER_OPS and node.graph.owner is None else None
-            if depth is None:
-                count = COMPUTE_OPS[node.op].multiply_adds(node, partial(_size, probe.model, node.graph))
-                probe.watch(node, count.tensor, node.graph)
-            else:  # the usual case, in one node
-                counted = node.inputs[0] if node.op == "ConvTranspose" else node.outputs[0]
-                probe.watch(node, probe.model.add(node.graph, "Size", [counted], "size"))
-            factors[node] = depth or 1
+        if node.kind not in COMPUTE_OPS or not can_tap(node.graph):
+            continue
+        is_main_graph_layer = node.kind in LAYER_OPS and node.graph.owner is None
+        depth = as_layer(node).depth if is_main_graph_layer else None
+        if depth is None:
+            _watch_whole_formula(probe, node)
+        else:
+            _watch_size(probe, node)
+        factors[node] = depth or 1
     return factors
 
 
+def _watch_size(probe: Probe, layer: Node) -> None:
+    """The usual case: the multiply-adds for each value are known, so one Size node is enough."""
+    counted = layer.inputs[0] if layer.op == "ConvTranspose" else layer.outputs[0]
+    probe.watch(layer, probe.model.add(layer.graph, "Size", [counted], "size"))
+
+
+def _watch_whole_formula(probe: Probe, node: Node) -> None:
+    size = partial(_size, probe.model, node.graph)
+    count = COMPUTE_OPS[node.op].multiply_adds(node, size)
+    probe.watch(node, count.tensor, node.graph)
+
+
 def unknown_ops(model: Model) -> list[Node]:
-    """The nodes whose op ONNX does not define, and which so may hold any amount of compute."""
+    """The nodes whose op ONNX does not define, so that their multiply-adds cannot be counted."""
     return [node for node in model.nodes() if not onnx.defs.has(node.op, node.domain)]
 
 
@@ -51,8 +66,11 @@ class _Count:
 
 
 def _size(model: Model, graph: Graph, tensor: Tensor, axis: int | None = None) -> _Count:
-    size = model.add(graph, "Size" if axis is None else "Shape", [tensor], "size")
-    if axis is not None:
-        size = model.add(graph, "Gather", [size, np.array(axis, np.int64)], "length")
+    """The number of a tensor's values, or the length of one of its axes."""
+    if axis is None:
+        size = model.add(graph, "Size", [tensor], "size")
+    else:
+        shape = model.add(graph, "Shape", [tensor], "size")
+        size = model.add(graph, "Gather", [shape, np.array(axis, np.int64)], "length")
     count = model.add(graph, "Cast", [size], model.variable("count", FLOAT32), to=onnx.TensorProto.FLOAT)
     return _Count(model, graph, count)

@@ -10,7 +10,7 @@ import onnxq
 from onnxq.graph.load import load
 from onnxq.graph.to_proto import to_proto
 from onnxq.passes.prepare import prepare
-from onnxq.passes.prepare.opset_rules import RAISINGS
+from onnxq.passes.prepare.opset.raisings import RAISINGS
 from tests.helpers import PLAIN, error_db, ops, quantize, run
 from tests.nets import F32, Net, normal, value
 
@@ -109,6 +109,19 @@ def by_the_spec(model):
     return ReferenceEvaluator(model).run(None, {"x": X})[0]
 
 
+def grid_in_opset_20(model):
+    """A lone GridSample as opset 20 spells it. An older onnx's evaluator knows its modes only by those names."""
+    newer_names = {b"bilinear": b"linear", b"bicubic": b"cubic"}
+    respelled = onnx.ModelProto()
+    respelled.CopyFrom(model)
+    respelled.opset_import[0].version = 20
+    (node,) = respelled.graph.node
+    for attribute in node.attribute:
+        if attribute.name == "mode":
+            attribute.s = newer_names.get(attribute.s, attribute.s)
+    return respelled
+
+
 @pytest.mark.parametrize("written", WRITTEN)
 @pytest.mark.parametrize("kind", OLD | NEW | CHANGED)
 def test_an_op_means_the_same_in_the_opset_that_is_written(kind, written):
@@ -122,17 +135,12 @@ def test_an_op_means_the_same_in_the_opset_that_is_written(kind, written):
         return
     # An older onnx infers no shape for some of these sources, and its checker wants one.
     if not source.graph.output[0].type.tensor_type.HasField("shape"):
-        converted.graph.output[0].CopyFrom(
-            onnx.helper.make_tensor_value_info(converted.graph.output[0].name, 1, want.shape)
-        )
+        output = converted.graph.output[0]
+        output.CopyFrom(value(output.name, want.shape))
     onnx.checker.check_model(converted, full_check=True)
-    try:
-        got = by_the_spec(converted)
-    except RuntimeError as error:
-        if "grid" in kind and written != "21" and "only supports nearest, linear, and cubic" in str(error):
-            pytest.skip("this onnx's evaluator knows GridSample's modes only by their names in opset 20")
-        raise
-    np.testing.assert_allclose(got, want, atol=1e-4)
+    if "grid" in kind and written != "21":
+        converted = grid_in_opset_20(converted)
+    np.testing.assert_allclose(by_the_spec(converted), want, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", NEWEST)

@@ -6,6 +6,8 @@
 Only the rows that are looked up become floats. Behind a DQ, onnxruntime would expand the whole table in every run.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from onnx import TensorProto
 
@@ -14,28 +16,50 @@ from onnxq.graph.layers import inner_axis
 from onnxq.numerics.arrays import Array
 from onnxq.passes.emit.writer import Writer
 from onnxq.passes.plan import Plan
-from onnxq.passes.solve import Solution
+from onnxq.passes.solve import QuantizedWeight, Solution
+
+
+class _StoredTable(NamedTuple):
+    levels: Tensor
+    steps: Tensor
+    """One for each row, as a column."""
 
 
 def write_embeddings(model: Model, plan: Plan, solution: Solution, writer: Writer) -> None:
-    """Rewrite the plan's lookups. A table that is tied to an INT8 layer is stored once, with that layer's levels."""
-    nodes, quantized = model.nodes_by_name(), {layer.name for layer in plan.layers if layer.is_quantized}
-    stored: dict[object, tuple[Tensor, Tensor]] = {}
+    """Rewrite the plan's lookups. A table that is tied to an INT8 layer is stored once, as that layer's levels."""
+    nodes = model.nodes_by_name()
+    quantized = {layer.name for layer in plan.layers if layer.is_quantized}
+    stored: dict[Node | Tensor, _StoredTable] = {}
     for name in plan.embeddings:
-        node, table, tie = nodes[name], nodes[name].inputs[0], solution.ties.get(name)
-        layer = nodes[tie.layer] if tie is not None and tie.layer in quantized else None
-        weight = solution.weights[name if layer is None else layer.name]
-        if (key := layer or table) not in stored:
-            levels = (
-                model.constant(f"{table.name}_quantized", weight.levels) if layer is None else _rows_of(model, layer)
-            )
-            steps = np.broadcast_to(weight.scale.step, len(table.values)).astype(np.float32)[:, None]
-            stored[key] = levels, model.constant(f"{table.name}_scale", steps)
-        writer.note(node, table, weight)
-        _look_up(model, node, *stored[key], weight.factors if tie is None or layer is None else tie.factors)
+        lookup = nodes[name]
+        table = lookup.inputs[0]
+        tie = solution.ties.get(name)
+        factors: Array | None
+        if tie is not None and tie.layer in quantized:
+            tied_layer = nodes[tie.layer]
+            weight = solution.weights[tie.layer]
+            factors = tie.factors
+        else:
+            tied_layer = None
+            weight = solution.weights[name]
+            factors = weight.factors
+        key = table if tied_layer is None else tied_layer
+        if key not in stored:
+            stored[key] = _store(model, table, weight, tied_layer)
+        writer.record_lookup(lookup, table, weight)
+        _rewrite_lookup(model, lookup, stored[key], factors)
 
 
-def _rows_of(model: Model, layer: Node) -> Tensor:
+def _store(model: Model, table: Tensor, weight: QuantizedWeight, tied_layer: Node | None) -> _StoredTable:
+    if tied_layer is None:
+        levels: Tensor = model.constant(f"{table.name}_quantized", weight.levels)
+    else:
+        levels = _levels_by_row(model, tied_layer)
+    steps = np.broadcast_to(weight.scale.step, len(table.values)).astype(np.float32)
+    return _StoredTable(levels, model.constant(f"{table.name}_scale", steps[:, None]))
+
+
+def _levels_by_row(model: Model, layer: Node) -> Tensor:
     """A layer's levels, stored with a row for each token. onnxruntime folds the Transpose when it loads the model."""
     dequantizer = layer.inputs[1].inputs[0]
     levels = dequantizer.inputs[0]
@@ -43,20 +67,26 @@ def _rows_of(model: Model, layer: Node) -> Tensor:
         return levels
     rows = Constant(levels.name, np.ascontiguousarray(levels.values.T))
     transposed = model.variable(f"{levels.name}_transposed", levels.dtype, levels.shape)
-    dequantizer.set_input(0, model.add(dequantizer.graph, "Transpose", [rows], transposed, perm=[1, 0]))
+    model.add(dequantizer.graph, "Transpose", [rows], transposed, perm=[1, 0])
+    dequantizer.set_input(0, transposed)
     return rows
 
 
-def _look_up(model: Model, node: Node, levels: Tensor, steps: Tensor, factors: Array | None) -> None:
-    result = node.outputs[0]
+def _rewrite_lookup(model: Model, lookup: Node, table: _StoredTable, factors: Array | None) -> None:
+    """Make the Gather read the levels, and add the nodes that turn its rows into floats."""
+    ids = lookup.inputs[1]
+    result = lookup.outputs[0]
 
     def add(op: str, *operands: Tensor, **attrs: object) -> Tensor:
-        return model.add(node.graph, op, operands, model.variable(f"{result.name}_{op.lower()}", FLOAT32), **attrs)
+        output = model.variable(f"{result.name}_{op.lower()}", FLOAT32)
+        return model.add(lookup.graph, op, operands, output, **attrs)
 
-    node.set_input(0, levels)
-    node.outputs[0] = model.variable(f"{result.name}_quantized", levels.dtype, result.shape)
-    rows, scales = add("Cast", node.outputs[0], to=TensorProto.FLOAT), add("Gather", steps, node.inputs[1])
+    lookup.set_input(0, table.levels)
+    lookup.outputs[0] = model.variable(f"{result.name}_quantized", table.levels.dtype, result.shape)
+    rows = add("Cast", lookup.outputs[0], to=TensorProto.FLOAT)
+    steps = add("Gather", table.steps, ids)
     if factors is None or (factors == 1).all():
-        model.add(node.graph, "Mul", [rows, scales], result)
+        model.add(lookup.graph, "Mul", [rows, steps], result)
     else:
-        model.add(node.graph, "Mul", [add("Mul", rows, scales), factors], result)
+        smoothed = add("Mul", rows, steps)
+        model.add(lookup.graph, "Mul", [smoothed, factors], result)

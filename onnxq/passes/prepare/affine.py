@@ -1,60 +1,109 @@
-"""Folding BatchNormalization, and a Mul or Add by one constant per channel, into the layer before it.
+"""Folding an affine op into the Conv, ConvTranspose or Gemm before it.
+
+The ops are BatchNormalization, and an Add, Sub, Mul or Div by one constant for each channel.
 
 With a weight scale per channel this changes no integer of the weight. With one scale in all, folding a factor would
 spread the channels' ranges apart and cost precision, so only shifts are folded there.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from onnxq.graph.ir import Model, Node, redirect
+from onnxq.graph.ir import Model, Node
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.linear import add_bias, channel_axis, channel_counts, is_linear_map, per_channel, scale_outputs
 from onnxq.numerics.arrays import Array
 from onnxq.options.settings import Settings
+from onnxq.passes.rewiring import remove_keeping_output
+
+
+@dataclass(frozen=True)
+class _Affine:
+    """What a node multiplies each channel by, and then adds to it."""
+
+    factor: Array | None = None
+    shift: Array | None = None
+
+    @property
+    def is_finite(self) -> bool:
+        return all(values is None or np.isfinite(values).all() for values in (self.factor, self.shift))
 
 
 def fold_affine_ops(model: Model, settings: Settings) -> None:
-    """Fold the factors and shifts that follow a Conv, ConvTranspose or Gemm into it."""
+    """Fold the factors and shifts that follow each layer into it, in place."""
     for layer in layers_of(model):
-        node = layer.node
-        if node.op == "MatMul" or not is_linear_map(layer):
-            continue
-        while (reader := node.outputs[0].only_reader) and reader.graph is node.graph:
-            factor, shift = _as_affine(reader, layer)
-            if factor is None and shift is None:
-                break
-            if factor is not None:
-                if settings.per_tensor_weights or settings.formats[0].weight_axis(layer, layer.weight.ndim) is None:
-                    break
-                scale_outputs(model, layer, factor)
-            if shift is not None:
-                add_bias(model, layer, shift)
-            inner, result = node.outputs[0], reader.outputs[0]
-            node.aliases += reader.aliases
-            reader.detach()
-            redirect(inner, result)
-            node.outputs[0] = result
+        if layer.node.op != "MatMul" and is_linear_map(layer):
+            _fold_into(model, layer, settings)
 
 
-def _as_affine(node: Node, layer: Layer) -> tuple[Array | None, Array | None]:
-    """What a node multiplies each channel by, then adds to it."""
-    source, axis, channels = layer.node.outputs[0], channel_axis(layer), channel_counts(layer)[1]
-    factor = shift = None
-    if node.kind == "BatchNormalization" and len(node.outputs) == 1 and not node.attrs.get("training_mode"):
-        given = [per_channel(tensor, -1, channels) for tensor in node.inputs[1:]]
-        known = [values for values in given if values is not None]
-        if len(known) == 4:
-            gain, offset, mean, variance = known
-            with np.errstate(all="ignore"):
-                factor = gain / np.sqrt(variance + node.attrs.get("epsilon", 1e-5))
-                shift = offset - mean * factor
-    elif node.kind in ("Add", "Mul") or (node.kind in ("Sub", "Div") and node.inputs[0] is source):
-        operand = node.other_input(source)
-        values = per_channel(operand, axis, channels)
-        if values is not None and operand.values.ndim <= 1 - axis:
-            with np.errstate(all="ignore"):
-                factor = {"Mul": values, "Div": 1 / values}.get(node.op)
-            shift = {"Add": values, "Sub": -values}.get(node.op)
-    if all(values is None or np.isfinite(values).all() for values in (factor, shift)):
-        return factor, shift
-    return None, None
+def _fold_into(model: Model, layer: Layer, settings: Settings) -> None:
+    """Fold the nodes after a layer one by one, as long as each is affine."""
+    while True:
+        reader = layer.node.outputs[0].only_reader
+        if reader is None or reader.graph is not layer.node.graph:
+            return
+        affine = _as_affine(reader, layer)
+        if affine is None or not affine.is_finite:
+            return
+        if affine.factor is not None:
+            if not _has_scale_per_channel(layer, settings):
+                return
+            scale_outputs(model, layer, affine.factor)
+        if affine.shift is not None:
+            add_bias(model, layer, affine.shift)
+        _take_place_of(layer.node, reader)
+
+
+def _has_scale_per_channel(layer: Layer, settings: Settings) -> bool:
+    if settings.per_tensor_weights:
+        return False
+    return settings.formats[0].weight_axis(layer, layer.weight.ndim) is not None
+
+
+def _take_place_of(node: Node, reader: Node) -> None:
+    """Remove the reader. The node gets its output, and answers to its names in exclusions."""
+    node.aliases += reader.aliases
+    remove_keeping_output(reader, node.outputs[0])
+
+
+def _as_affine(node: Node, layer: Layer) -> _Affine | None:
+    """What a node that reads a layer's output does to each channel, or None if that is not affine."""
+    if node.kind == "BatchNormalization":
+        return _batch_norm_as_affine(node, layer)
+    output = layer.node.outputs[0]
+    if node.kind in ("Add", "Mul") or (node.kind in ("Sub", "Div") and node.inputs[0] is output):
+        return _arithmetic_as_affine(node, layer)
+    return None
+
+
+def _batch_norm_as_affine(node: Node, layer: Layer) -> _Affine | None:
+    if len(node.outputs) != 1 or node.attrs.get("training_mode"):
+        return None
+    _, channels = channel_counts(layer)
+    parameters = [per_channel(tensor, -1, channels) for tensor in node.inputs[1:]]
+    constants = [values for values in parameters if values is not None]
+    if len(constants) != 4:
+        return None
+    gain, offset, mean, variance = constants
+    with np.errstate(all="ignore"):
+        factor = gain / np.sqrt(variance + node.attrs.get("epsilon", 1e-5))
+        return _Affine(factor, shift=offset - mean * factor)
+
+
+def _arithmetic_as_affine(node: Node, layer: Layer) -> _Affine | None:
+    axis = channel_axis(layer)  # counted from the end
+    output_rank = 1 - axis
+    _, channels = channel_counts(layer)
+    operand = node.other_input(layer.node.outputs[0])
+    values = per_channel(operand, axis, channels)
+    if values is None or operand.values.ndim > output_rank:
+        return None
+    if node.op == "Add":
+        return _Affine(shift=values)
+    if node.op == "Sub":
+        return _Affine(shift=-values)
+    if node.op == "Mul":
+        return _Affine(factor=values)
+    with np.errstate(all="ignore"):
+        return _Affine(factor=1 / values)

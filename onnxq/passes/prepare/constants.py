@@ -1,4 +1,10 @@
-"""Computing ahead what needs no input, so that a weight behind a Cast or a Transpose is a plain constant."""
+"""Computing ahead what needs no input, so that a weight behind a Cast or a Transpose is a plain constant.
+
+- A Transpose, a float Cast or an Identity of a constant is done in numpy, which needs no copy of a large model.
+- Every other node that reads only constants is run by onnxruntime, all in one session.
+- Random ops, Q/DQ nodes, custom ops and control flow are never folded. Nor is a result that is much larger than what
+  it is made from, unless it is a layer's weight.
+"""
 
 from typing import Any
 
@@ -18,53 +24,21 @@ _PLAIN_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorPr
 
 
 def fold_constants(model: Model) -> None:
-    """Replace what is computed from constants alone with its values."""
+    """Replace what is computed from constants alone with its values, in place."""
+    _fold_in_numpy(model)
+    _fold_in_onnxruntime(model)
+
+
+def _fold_in_numpy(model: Model) -> None:
     for node in model.nodes():
-        if (values := _wrapped_value(node)) is not None:
+        values = _result_in_numpy(node)
+        if values is not None:
             _replace(node.outputs[0], values)
     model.tidy()
 
-    # The value is the size of the constants that a tensor is made from.
-    foldable: dict[Tensor, int] = {}
-    nodes = []
-    for node in model.nodes():
-        sources = [tensor for tensor in node.inputs if tensor.name]
-        known = all(isinstance(tensor, Constant) or tensor in foldable for tensor in sources)
-        if sources and known and not (node.domain or node.bodies or node.op in _NEVER_FOLDED):
-            size = sum(tensor.values.nbytes if isinstance(tensor, Constant) else foldable[tensor] for tensor in sources)
-            foldable.update((tensor, size) for tensor in node.outputs if tensor.name)
-            nodes.append(node)
-    inside = set(nodes)
-    wanted = [tensor for tensor in foldable if not tensor.is_output and not inside.issuperset(tensor.outputs)]
-    for tensor, values in _evaluate(model, nodes, wanted).items():
-        is_weight = any(reader.kind in LAYER_OPS for reader in tensor.outputs)
-        # A large Expand or ConstantOfShape is smaller as a node.
-        if isinstance(values, np.ndarray) and (is_weight or values.nbytes <= 2 * foldable[tensor] + _FREE_GROWTH_BYTES):
-            _replace(tensor, values)
-    model.tidy()
 
-
-def remove_no_ops(model: Model) -> None:
-    """Remove Identity, a Cast to the same type and Dropout at inference, which hide the patterns that fuse."""
-    for node in model.nodes():
-        if _does_nothing(node) and not node.outputs[0].is_output:
-            redirect(node.outputs[0], node.inputs[0])
-            node.detach()
-    model.tidy()
-
-
-def _does_nothing(node: Node) -> bool:
-    if node.kind == "Cast":
-        dtype = node.inputs[0].dtype
-        return dtype is not None and helper.np_dtype_to_tensor_dtype(dtype) == node.attrs["to"]
-    if node.kind == "Dropout":
-        training = node.input(2) is not None and (node.constant(2) is None or node.inputs[2].values.any())
-        return not training and not any(mask.outputs or mask.is_output for mask in node.outputs[1:])
-    return node.kind == "Identity"
-
-
-def _wrapped_value(node: Node) -> Array | None:
-    """The usual wrappers of a weight, done in numpy, where they cost no copy of a large model."""
+def _result_in_numpy(node: Node) -> Array | None:
+    """The node's result, if it is one of the usual wrappers of a weight."""
     values = node.constant(0)
     if values is None or not node.outputs or node.outputs[0].is_output:
         return None
@@ -74,6 +48,38 @@ def _wrapped_value(node: Node) -> Array | None:
         with np.errstate(over="ignore"):
             return values.astype(helper.tensor_dtype_to_np_dtype(node.attrs["to"]), copy=False)
     return values if node.kind == "Identity" else None
+
+
+def _fold_in_onnxruntime(model: Model) -> None:
+    nodes, source_bytes = _foldable(model)
+    folded = set(nodes)
+    read_by_others = [tensor for tensor in source_bytes if not folded.issuperset(tensor.outputs)]
+    wanted = [tensor for tensor in read_by_others if not tensor.is_output]
+    for tensor, values in _evaluate(model, nodes, wanted).items():
+        if not isinstance(values, np.ndarray):  # such as a sequence
+            continue
+        is_weight = any(reader.kind in LAYER_OPS for reader in tensor.outputs)
+        # A large Expand or ConstantOfShape is smaller as a node.
+        is_small = values.nbytes <= 2 * source_bytes[tensor] + _FREE_GROWTH_BYTES
+        if is_weight or is_small:
+            _replace(tensor, values)
+    model.tidy()
+
+
+def _foldable(model: Model) -> tuple[list[Node], dict[Tensor, int]]:
+    """The nodes that depend on constants alone, and for each of their outputs the bytes of those constants."""
+    nodes = []
+    source_bytes: dict[Tensor, int] = {}
+    for node in model.nodes():
+        if node.domain or node.bodies or node.op in _NEVER_FOLDED:
+            continue
+        operands = [tensor for tensor in node.inputs if tensor.name]
+        if not operands or not all(isinstance(tensor, Constant) or tensor in source_bytes for tensor in operands):
+            continue
+        sizes = [tensor.values.nbytes if isinstance(tensor, Constant) else source_bytes[tensor] for tensor in operands]
+        source_bytes |= {tensor: sum(sizes) for tensor in node.outputs if tensor.name}
+        nodes.append(node)
+    return nodes, source_bytes
 
 
 def _replace(tensor: Tensor, values: Array) -> None:
@@ -87,7 +93,8 @@ def _evaluate(model: Model, nodes: list[Node], wanted: list[Tensor]) -> dict[Ten
     if not wanted:
         return {}
     try:
-        values = Runtime().open(model.subset(nodes, [], wanted), optimized=False).run({})
+        subgraph = model.subset(nodes, inputs=[], outputs=wanted)
+        values = Runtime().open(subgraph, optimized=False).run({})
     except Error:
         return {}  # folding is only a convenience: running the whole model says what is wrong with it
     return {tensor: values[tensor.name] for tensor in wanted}

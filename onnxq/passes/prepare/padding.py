@@ -6,22 +6,38 @@ from onnxq.graph.ir import Model, Node
 def fold_padding(model: Model) -> None:
     """Move each Pad with zeros into the `pads` of the Conv that reads it."""
     for conv in model.nodes():
-        pad = conv.inputs[0].producer if conv.kind == "Conv" else None
-        if pad is None or conv.inputs[0].is_output or conv.attrs.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+        if conv.kind != "Conv" or conv.attrs.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
             continue
-        if (amounts := _spatial_zeros(pad)) is not None:
-            own = conv.attrs.get("pads", [0] * len(amounts))
-            conv.attrs["pads"] = [first + second for first, second in zip(own, amounts, strict=True)]
+        padded = conv.inputs[0]
+        pad = padded.producer
+        if pad is None or padded.is_output:
+            continue
+        amounts = _spatial_zeros(pad)
+        if amounts is not None:
+            own_amounts = conv.attrs.get("pads", [0] * len(amounts))
+            conv.attrs["pads"] = [own + added for own, added in zip(own_amounts, amounts, strict=True)]
             conv.attrs.pop("auto_pad", None)
             conv.set_input(0, pad.inputs[0])
 
 
 def _spatial_zeros(pad: Node) -> list[int] | None:
-    """The amounts in Conv's order, if the node only adds zeros around the spatial axes."""
-    if pad.kind != "Pad" or pad.attrs.get("mode", "constant") != "constant" or pad.input(3) is not None:
+    """The amounts in Conv's order, if the node is a Pad that only adds zeros around the spatial axes."""
+    if pad.kind != "Pad" or pad.attrs.get("mode", "constant") != "constant":
         return None
-    amounts, value = pad.constant(1), pad.constant(2)
-    if amounts is None or (pad.input(2) is not None and (value is None or value.any())):
+    amounts = pad.constant(1)
+    has_axes = pad.input(3) is not None
+    if amounts is None or has_axes or not _fills_with_zero(pad):
         return None
-    by_end = amounts.reshape(2, -1)
-    return None if by_end[:, :2].any() or by_end.min() < 0 else by_end[:, 2:].reshape(-1).tolist()
+    by_end = amounts.reshape(2, -1)  # a row for the starts of the axes, and one for their ends
+    pads_batch_or_channels = by_end[:, :2].any()
+    crops = by_end.min() < 0
+    if pads_batch_or_channels or crops:
+        return None
+    return by_end[:, 2:].reshape(-1).tolist()
+
+
+def _fills_with_zero(pad: Node) -> bool:
+    if pad.input(2) is None:
+        return True
+    value = pad.constant(2)
+    return value is not None and not value.any()

@@ -19,14 +19,19 @@ def leave_out_empty_inputs(model: Model) -> None:
         if node.kind != "Resize":
             continue
         for index in range(1, len(node.inputs)):
-            if (values := node.constant(index)) is not None and not values.size:
+            values = node.constant(index)
+            if values is not None and not values.size:
                 node.set_input(index, Variable(""))
 
 
-def name_cast_types(model: Model) -> bool:
+def write_cast_likes_as_casts(model: Model) -> bool:
     """Turn each CastLike whose type is known into a Cast, as TensorRT 8.6 has only that. Returns whether any was."""
-    casts = [(x, x.inputs[1].dtype) for x in model.nodes() if x.kind == "CastLike" and x.inputs[1].dtype is not None]
-    for node, dtype in casts:
-        node.op, node.attrs["to"] = "Cast", helper.np_dtype_to_tensor_dtype(dtype)
-        node.inputs.pop()
-    return bool(casts)
+    changed = False
+    for node in model.nodes():
+        dtype = node.inputs[1].dtype if node.kind == "CastLike" else None
+        if dtype is not None:
+            node.op = "Cast"
+            node.attrs["to"] = helper.np_dtype_to_tensor_dtype(dtype)
+            node.inputs.pop()
+            changed = True
+    return changed

@@ -1,4 +1,4 @@
-"""TensorRT's own FP8 quantizers, which PyTorch exports have, as the standard ops that they stand for."""
+"""Turning TensorRT's own FP8 quantizers, which PyTorch exports have, into standard Q/DQ nodes."""
 
 import numpy as np
 
@@ -18,7 +18,11 @@ def with_standard_fp8(source: Model) -> Model:
     if model.opset < E4M3.opset:
         model = convert_opset(model, E4M3.opset, "FP8")
     fold_constants(model)
-    for node in [node for node in model.nodes() if node.op in _STANDARD and node.constant(1) is not None]:
-        node.op, node.domain, node.outputs[0].dtype = _STANDARD[node.op], "", None
-        model.set_constant(node, 2, E4M3.cast(np.zeros(node.inputs[1].values.shape)), "zero_point")
+    for node in model.nodes():
+        scale = node.constant(1)
+        if node.op in _STANDARD and scale is not None:
+            node.op = _STANDARD[node.op]
+            node.domain = ""
+            node.outputs[0].dtype = None  # to be inferred again, from the zero point
+            model.set_constant(node, 2, E4M3.cast(np.zeros(scale.shape)), "zero_point")
     return model

@@ -1,0 +1,64 @@
+"""The largest magnitude of each tensor of a quantized model, and whether FP16 holds that.
+
+Magnitudes are measured on the float model. Those of the tensors that were added since, or that were not measured,
+follow from their neighbours.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
+from onnxq.graph.quantizers import quantizer_format
+from onnxq.numerics import half
+from onnxq.numerics.arrays import largest_magnitude
+from onnxq.numerics.float8_format import E4M3
+from onnxq.passes.collect import SAME_VALUES
+from onnxq.passes.half.ops import MOVING_OPS
+
+LEAST_MAGNITUDE = 2.0**-12  # FP16's smallest step is then still 1/4096 of the range
+_HEADROOM = 4  # for inputs larger than any that calibration saw
+_LARGEST_LEVELS = {"fp8": E4M3.high, "int4": 8}
+_LARGEST_INT8_LEVEL = 128
+_SPREADING_MASKS = (*MOVING_OPS, "Add", "Sub", "Mul", "Cast")
+
+
+def tensor_magnitudes(model: Model, measured: Mapping[str, float]) -> dict[Tensor, float]:
+    """The largest magnitude of each activation for which one is known. A mask's is infinite."""
+    nodes = model.nodes()
+    known = {tensor: measured[name] for name, tensor in model.tensors().items() if name in measured}
+    for node in nodes:
+        result = node.outputs[0]
+        if node.kind == "DequantizeLinear":
+            largest_level = _LARGEST_LEVELS.get(quantizer_format(node), _LARGEST_INT8_LEVEL)
+            known[result] = largest_level * float(node.inputs[1].values.max())
+        elif node.kind in SAME_VALUES and node.inputs[0] in known:
+            known[result] = known[node.inputs[0]]
+        elif node.kind == "Add" and result in known and (bias := node.constant(1)) is not None:
+            # Where bias correction added this node, only the sum was measured.
+            known.setdefault(node.inputs[0], known[result] + float(largest_magnitude(bias)))
+    return known | dict.fromkeys(_masks(nodes), math.inf)
+
+
+def fits_half(tensor: Tensor, magnitudes: Mapping[Tensor, float]) -> bool:
+    """Whether a tensor is neither too large for FP16 nor too small. One of unknown magnitude does not fit."""
+    if isinstance(tensor, Constant):
+        largest = float(largest_magnitude(tensor.values))
+        limit = half.LARGEST
+    else:
+        largest = magnitudes.get(tensor, math.inf)
+        limit = half.LARGEST / _HEADROOM
+    return largest == 0 or LEAST_MAGNITUDE <= largest <= limit
+
+
+def _masks(nodes: Sequence[Node]) -> set[Tensor]:
+    """The tensors that a huge constant reaches. Samples with no padding never show a mask's value, but this does."""
+    masks: set[Tensor] = set()
+    for node in nodes:
+        if node.kind in _SPREADING_MASKS and any(tensor in masks or _is_huge(tensor) for tensor in node.inputs):
+            masks.update(node.outputs)
+    return masks
+
+
+def _is_huge(tensor: Tensor) -> bool:
+    is_float_constant = isinstance(tensor, Constant) and tensor.dtype == FLOAT32
+    return is_float_constant and float(largest_magnitude(tensor.values)) > half.LARGEST
