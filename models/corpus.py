@@ -34,8 +34,9 @@ class Corpus:
 
     def poster(self, label: int) -> Image.Image:
         """A photo with five lines of text on it."""
-        random, texts, image = np.random.default_rng(label), self.sentences("calibration")[0], self.photo(label)
-        image = image.resize((320, 320))
+        random = np.random.default_rng(label)
+        texts, _ = self.sentences("calibration")
+        image = self.photo(label).resize((320, 320))
         for line in range(5):
             place = (random.integers(50), 15 + 58 * line)
             _write(image, place, random.choice(texts)[:25], int(random.integers(15, 29)))
@@ -43,11 +44,14 @@ class Corpus:
 
     def scattered_letters(self, label: int, side: int) -> Image.Image:
         """A photo with large, coloured capitals in six of its nine squares."""
-        random, image, square = np.random.default_rng(label), self.photo(label).resize((side, side)), side // 3
+        random = np.random.default_rng(label)
+        image = self.photo(label).resize((side, side))
+        square = side // 3
         pen = ImageDraw.Draw(image)
         for place in random.permutation(9)[:6]:
             middle = square * (np.array(divmod(place, 3)) + random.uniform(0.3, 0.7, 2))
-            letter, colour = random.choice(list(string.ascii_uppercase)), tuple(random.integers(0, 256, 3).tolist())
+            letter = random.choice(list(string.ascii_uppercase))
+            colour = tuple(random.integers(0, 256, 3).tolist())
             font = ImageFont.load_default(int(random.integers(42, 72)))
             pen.text(tuple(middle), letter, colour, font, anchor="mm", stroke_width=2, stroke_fill="white")
         return image

@@ -53,7 +53,8 @@ def classifier(repository: str, norm: tuple[object, object], step: int, corpus: 
 def mobilenet(weights: str, corpus: Corpus, folder: Path) -> None:
     import timm  # here, so that the other models export without it and torchvision
 
-    model, feeds = timm.create_model(weights, pretrained=True), photo_feeds(corpus, IMAGENET, 2)
+    model = timm.create_model(weights, pretrained=True)
+    feeds = photo_feeds(corpus, IMAGENET, 2)
     export(folder, Call(model, lambda net, images: net(images)), feeds[0])
     save_samples(folder, *feeds, EVALUATION_PHOTOS[::2])
 
@@ -66,16 +67,19 @@ def dinov2(corpus: Corpus, folder: Path) -> None:
 
 
 def distilbert(corpus: Corpus, folder: Path) -> None:
-    repository, names = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", ("input_ids", "attention_mask")
+    repository = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    names = ("input_ids", "attention_mask")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(repository, attn_implementation="eager")
-    (texts, _), (unseen, labels) = corpus.sentences("calibration"), corpus.sentences("dev")
+    texts, _ = corpus.sentences("calibration")
+    unseen, labels = corpus.sentences("dev")
     calibration = _tokens(repository, texts[:128], names)
     export(folder, Call(model, lambda net, *feed: net(*feed).logits), calibration, axes=("batch", "tokens"))
     save_samples(folder, calibration, _tokens(repository, unseen, names), labels)
 
 
 def minilm(corpus: Corpus, folder: Path) -> None:
-    repository, names = "Xenova/all-MiniLM-L6-v2", ("input_ids", "attention_mask", "token_type_ids")
+    repository = "Xenova/all-MiniLM-L6-v2"
+    names = ("input_ids", "attention_mask", "token_type_ids")
     shutil.copyfile(hf_hub_download(repository, "onnx/model.onnx"), folder / "model.onnx")
     splits = corpus.sentences("calibration")[0][:128], corpus.sentences("dev")[0][:256]
     save_samples(folder, *(_tokens(repository, texts, names) for texts in splits))

@@ -16,7 +16,8 @@ class Call(torch.nn.Module):
 
     def __init__(self, model: torch.nn.Module, call: Callable[..., object]) -> None:
         super().__init__()
-        self.model, self._call = model, call
+        self.model = model
+        self._call = call
         self.eval()
 
     def forward(self, *inputs: torch.Tensor) -> object:

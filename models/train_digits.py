@@ -11,7 +11,8 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 DEMO = Path(__file__).resolve().parent.parent / "onnxq" / "demo"
-EVALUATION, CALIBRATION = 500, 256
+EVALUATION = 500
+CALIBRATION = 256
 
 
 def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
@@ -21,9 +22,12 @@ def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
 class Digits(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.stem, self.down = convolution(1, 16), convolution(16, 32, stride=2)
-        self.first, self.second = convolution(32, 32), convolution(32, 32)
-        self.hidden, self.classes = nn.Linear(32, 32), nn.Linear(32, 10)
+        self.stem = convolution(1, 16)
+        self.down = convolution(16, 32, stride=2)
+        self.first = convolution(32, 32)
+        self.second = convolution(32, 32)
+        self.hidden = nn.Linear(32, 32)
+        self.classes = nn.Linear(32, 10)
 
     def forward(self, image: Tensor) -> Tensor:
         x = self.down(self.stem(image).relu()).relu()
@@ -35,7 +39,8 @@ def split_digits() -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Training images and labels, then evaluation images and labels."""
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
-    images, labels = torch.tensor(digits.images[order, None] / 16).float(), torch.tensor(digits.target[order])
+    images = torch.tensor(digits.images[order, None] / 16).float()
+    labels = torch.tensor(digits.target[order])
     return images[EVALUATION:], labels[EVALUATION:], images[:EVALUATION], labels[:EVALUATION]
 
 

@@ -17,7 +17,8 @@ from saving import Call, Feed, copy_from_package, export, export_with_dynamo, sa
 
 def detr(corpus: Corpus, folder: Path) -> None:
     """Its backbone goes into transformers' own ResNet, which saves installing timm and torchvision."""
-    repository, prefix = "facebook/detr-resnet-50", "model.backbone.conv_encoder.model."
+    repository = "facebook/detr-resnet-50"
+    prefix = "model.backbone.conv_encoder.model."
     config = transformers.DetrConfig(backbone_config=transformers.ResNetConfig(out_features=["stage4"]), num_labels=91)
     model = transformers.DetrForObjectDetection.from_pretrained(repository, config=config, attn_implementation="eager")
     stored = load_file(hf_hub_download(repository, "model.safetensors"))
@@ -95,7 +96,8 @@ def magika(corpus: Corpus, folder: Path) -> None:
 def basic_pitch(corpus: Corpus, folder: Path) -> None:
     """It finds notes in sound. The sound is chords of decaying, harmonic tones."""
     copy_from_package(folder, "basic-pitch", "nmp.onnx")
-    random, time = np.random.default_rng(0), np.arange(43844) / 22050
+    random = np.random.default_rng(0)
+    time = np.arange(43844) / 22050
     clips = random.normal(0, 0.002, (96, len(time)))
     for clip in clips:
         for pitch, start in zip(random.integers(-24, 18, 5), random.uniform(0, 1.5, 5), strict=True):
@@ -108,9 +110,11 @@ def basic_pitch(corpus: Corpus, folder: Path) -> None:
 def silero_vad(corpus: Corpus, folder: Path) -> None:
     """It detects speech. An If chooses its network by the sample rate, and it carries a state from chunk to chunk."""
     copy_from_package(folder, "silero-vad", "silero_vad.onnx")
-    session, feeds = ort.InferenceSession(folder / "model.onnx"), []
+    session = ort.InferenceSession(folder / "model.onnx")
+    feeds = []
     for index in range(12):
-        wave, state = np.pad(corpus.speech(index, 16000, 24000), (4096, 0)), np.zeros((2, 1, 128), np.float32)
+        wave = np.pad(corpus.speech(index, 16000, 24000), (4096, 0))
+        state = np.zeros((2, 1, 128), np.float32)
         for start in range(0, len(wave) - 576, 512):
             feeds.append({"input": wave[None, start : start + 576], "state": state, "sr": np.array(16000)})
             state = session.run(None, feeds[-1])[1]
