@@ -11,24 +11,21 @@ from pathlib import Path
 from cpuinfo import get_cpu_info
 from tabulate import tabulate
 
-from benchmarks import accuracy, cpu, estimates, formats, kernels, promises, scaling, search, speed
-from benchmarks.lab import Lab
+from benchmarks import accuracy, cpu, estimates, formats, kernels, promises, scaling, speed
+from benchmarks.lab import Lab, has_vnni
 
 TABLES = {
     "peers": accuracy.peers,
+    "settings": accuracy.settings,
     "whole": accuracy.whole,
     "cost": speed.cost,
     "methods": accuracy.methods,
     "estimates": estimates.estimates,
-    "techniques": accuracy.techniques,
-    "remainder": accuracy.remainder,
     "variety": accuracy.variety,
     "floor": speed.floor,
     "samples": scaling.samples,
     "nodes": scaling.nodes,
     "huge": scaling.huge,
-    "sensitivity": search.sensitivity,
-    "budget": search.budget,
     "promises": promises.promises,
     "fp8": formats.fp8,
     "int4": formats.int4,
@@ -37,7 +34,6 @@ TABLES = {
     "plans": kernels.plans,
     "latency": cpu.latency,
     "tuning": cpu.tuning,
-    "bits": cpu.bits,
 }
 
 
@@ -70,7 +66,7 @@ def main() -> None:
 
 def _setting(lab: Lab) -> str:
     processor = get_cpu_info()
-    vnni = "with" if any("vnni" in flag for flag in processor.get("flags", ())) else "without"
+    vnni = "with" if has_vnni() else "without"
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     versions = [f"{name} {version(name)}" for name in ("onnxq", "onnx", "onnxruntime", "numpy", "scipy")]
     return (

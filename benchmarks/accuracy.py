@@ -1,9 +1,8 @@
 """How close quantized models are to FP32, on samples that calibration never saw."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from functools import partial
-
-import onnx
 
 import onnxq
 from benchmarks.formats import DECODER
@@ -18,38 +17,60 @@ from benchmarks.lab import (
     Run,
     accuracy_text,
     closeness_text,
+    yes_or_no,
 )
 
 FP32 = "--remainder fp32"
 _METHODS = ("max", "percentile", "kl", "mse")
-_TECHNIQUES = (
-    "textbook calibration",
-    "ranges",
-    "per-token scales",
-    "smoothing and centring",
-    "bias correction",
-    "compensated rounding",
-    "harmful layers in float",
-    "INT8 attention",
-)
 
 
 def outcomes(lab: Lab) -> dict[str, dict[str, Outcome]]:
-    """For each model, what each tool reached: the content of the peers' table and of the picture."""
-    return {name: {tool: lab.score(name, run) for tool, run in lab.compared(name).items()} for name in lab.models()}
+    """For each model, the best that each tool reached. The peers' table and the picture show these."""
+    found = {}
+    for name in lab.models():
+        found[name] = {}
+        for label, runs in lab.peer_runs(name).items():
+            found[name][label] = best_of(lab.score(name, run) for run in runs.values())
+        for label, run in lab.own_runs(name).items():
+            found[name][label] = lab.score(name, run)
+    return found
+
+
+def best_of(tried: Iterable[Outcome]) -> Outcome:
+    """The outcome that is closest to FP32."""
+    return max(tried, key=_closeness)
+
+
+def _closeness(outcome: Outcome) -> float:
+    """Higher is better. A failure or a NaN is the worst."""
+    if isinstance(outcome, str):
+        return -math.inf
+    figure = -outcome["kl"] if "kl" in outcome else outcome["sqnr"]
+    return -math.inf if math.isnan(figure) else figure
 
 
 def peers(lab: Lab) -> Iterator[Row]:
-    """Output SQNR in dB (INT8 layers). KL marks a language model's divergence in millinats, where lower is better."""
+    """Each tool at its best: output SQNR in dB (INT8 layers). KL is a language model's divergence in millinats."""
     for name, tools in outcomes(lab).items():
         cells = {tool: accuracy_text(outcome) for tool, outcome in tools.items()}
         yield {"model (layers)": f"{name} ({tools[DEFAULT]['layers']})", **cells}
 
 
+def settings(lab: Lab) -> Iterator[Row]:
+    """The same figures for every setting that each peer was tried with."""
+    for name in lab.models():
+        row: Row = {"model": name}
+        for label, runs in lab.peer_runs(name).items():
+            for variant, run in runs.items():
+                row[f"{label} {variant}"] = accuracy_text(lab.score(name, run))
+        yield row
+
+
 def whole(lab: Lab) -> Iterator[Row]:
     """onnxq's defaults, on the whole of each evaluation set. KL is in millinats, and lower is better."""
     for name in lab.models():
-        own = lab.score(name, run := lab.quantize(name), whole=True)
+        run = lab.quantize(name)
+        own = lab.score(name, run, whole=True)
         yield {
             "model": name,
             "SQNR dB": closeness_text(own),
@@ -60,7 +81,7 @@ def whole(lab: Lab) -> Iterator[Row]:
             "top-1, INT8": f"{own['top1']:.2f}" if "top1" in own else None,
             "same next token": f"{own['agreement']:.1f}%" if "agreement" in own else None,
             "file": f"{run.summary['size'] / 1e6:.1f} MB",
-            "builds": _yes(lab.builds(run.output)),
+            "builds": yes_or_no(lab.builds(run.output)),
         }
 
 
@@ -69,38 +90,14 @@ def methods(lab: Lab) -> Iterator[Row]:
     for name in lab.models(CORE):
         runs = {method: lab.quantize(name, f"--method {method} {FP32}") for method in _METHODS}
         figures = {method: accuracy_text(lab.score(name, run)) for method, run in runs.items()}
-        yield {"model": name, **figures, "all build": _yes(all(lab.builds(run.output) for run in runs.values()))}
-
-
-def techniques(lab: Lab) -> Iterator[Row]:
-    """Refinement's own trials, in dB on the samples set aside. Brackets mark a technique that it dropped."""
-    for name in lab.models():
-        trials = {one["technique"]: one for one in lab.quantize(name).summary["trials"]}
-        cells = {x: f"{one['sqnr_db']:.1f}" if one["kept"] else f"({one['sqnr_db']:.1f})" for x, one in trials.items()}
-        yield {"model": name, **{technique: cells.get(technique) for technique in _TECHNIQUES}}
-
-
-def remainder(lab: Lab) -> Iterator[Row]:
-    """The default options, whose remainder is FP16, against --remainder fp32."""
-    for name in lab.models(CORE):
-        half, full = lab.quantize(name), lab.quantize(name, FP32)
-        figures = [lab.score(name, run) for run in (half, full)]
-        nodes = [onnx.load(run.output).graph.node for run in (half, full)]
-        casts = [sum(node.op_type == "Cast" for node in some) for some in nodes]
-        yield {
-            "model": name,
-            "SQNR dB (INT8 layers)": accuracy_text(figures[0]),
-            "against FP32 remainder": f"{figures[0]['sqnr'] - figures[1]['sqnr']:+.1f} dB",
-            "Casts added": casts[0] - casts[1],
-            "file": f"{half.output.stat().st_size / 1e6:.1f} MB",
-            "source": f"{(lab.zoo / name / 'model.onnx').stat().st_size / 1e6:.1f} MB",
-            "builds": _yes(lab.builds(half.output)),
-        }
+        all_build = all(lab.builds(run.output) for run in runs.values())
+        yield {"model": name, **figures, "all build": yes_or_no(all_build)}
 
 
 def variety(lab: Lab) -> Iterator[Row]:
-    """Default options and no hand work. SQNR is that of the worst output or part, from `onnxq compare`."""
-    for name in lab.models(sorted({folder.name for folder in lab.zoo.iterdir()} - {*REFERENCE, *MOBILE, DECODER})):
+    """The zoo's other models with default options. SQNR is that of the worst output, from `onnxq compare`."""
+    others = {folder.name for folder in lab.zoo.iterdir()} - {*REFERENCE, *MOBILE, DECODER}
+    for name in lab.models(sorted(others)):
         run = lab.quantize(name)
         sqnr, int8, layers = lab.once(("compare", name), partial(_compared, lab, name, run))
         yield {
@@ -108,14 +105,10 @@ def variety(lab: Lab) -> Iterator[Row]:
             "SQNR dB": f"{sqnr:.1f}",
             "INT8 layers": f"{int8} of {layers}",
             "multiply-adds in INT8": f"{run.summary['int8_share']:.1f}%",
-            "builds": _yes(lab.builds(run.output)),
+            "builds": yes_or_no(lab.builds(run.output)),
         }
 
 
 def _compared(lab: Lab, name: str, run: Run) -> list[float]:
     result = onnxq.compare(lab.zoo / name / "model.onnx", run.output, lab.samples(name, "eval"))
     return [result.sqnr_db, result.int8_layers, result.weighted_layers]
-
-
-def _yes(truth: bool) -> str:
-    return "yes" if truth else "NO"

@@ -21,7 +21,8 @@ def brute_force_kl(values):
     divergences = []
     for kept in range(128, 2049):
         p = counts[:kept].astype(float)
-        level, filled = np.arange(kept) * 128 // kept, p > 0
+        level = np.arange(kept) * 128 // kept
+        filled = p > 0
         q = filled * (np.bincount(level, p) / np.maximum(np.bincount(level, filled), 1))[level]
         p[-1] += counts[kept:].sum()
         divergences.append(entropy(p, q))
@@ -39,7 +40,8 @@ def brute_force_tvm(values):
     divergences = {}
     for reach in range(127, 4001):
         kept = counts[4000 - reach : 4001 + reach].astype(float)
-        p, level = kept.copy(), np.minimum(np.arange(len(kept)) // (len(kept) // 255), 254)
+        p = kept.copy()
+        level = np.minimum(np.arange(len(kept)) // (len(kept) // 255), 254)
         p[0] += counts[: 4000 - reach].sum()
         p[-1] += counts[4001 + reach :].sum()
         q = (p > 0) * (np.bincount(level, kept) / np.maximum(np.bincount(level, kept > 0), 1))[level]

@@ -1,4 +1,4 @@
-"""The target `onnxruntime`: its speed on this CPU, and its other number formats."""
+"""The target `onnxruntime`: its speed and accuracy on this CPU."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,19 +8,21 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import scoring
-from benchmarks.lab import MOBILE, Lab, Row, Run, accuracy_text, quantizing
+from benchmarks.lab import MOBILE, Lab, Row, Run, has_vnni, quantizing
 
 _TARGET = "--target onnxruntime"
-_RIVALS = dict.fromkeys((*MOBILE, "resnet50", "yolox"), "static") | dict.fromkeys(("minilm", "distilbert"), "dynamic")
+_CNNS = (*MOBILE, "resnet50", "yolox")
+_ENCODERS = ("minilm", "distilbert")
 _TURNS = 60
 
 
 def latency(lab: Lab) -> Iterator[Row]:
     """Speed as a multiple of FP32's, for one sample; SQNR in dB from the fused integer kernels; the file's size."""
-    for name in lab.models(_RIVALS):
-        runs = {"onnxruntime's": lab.peer(name, "onnxruntime", _RIVALS[name]), "onnxq": lab.quantize(name, _TARGET)}
+    for name in lab.models(_CNNS + _ENCODERS):
+        variant = _rival_variant(name)
+        runs = {"onnxruntime's": lab.peer(name, "onnxruntime", variant), "onnxq": lab.quantize(name, _TARGET)}
         fp32, *others = _timed(lab, name, runs.values())
-        row: Row = {"model": name, "FP32": f"{fp32:.1f} ms", "its quantizer": _RIVALS[name]}
+        row: Row = {"model": name, "FP32": f"{fp32:.1f} ms", "its quantizer": variant}
         for (label, run), taken in zip(runs.items(), others, strict=True):
             row[label] = _text(lab, name, run, fp32 / taken)
         yield row
@@ -30,7 +32,8 @@ def tuning(lab: Lab) -> Iterator[Row]:
     """The same figures under --tune, which writes no model if none is faster than FP32."""
     for name in lab.models(MOBILE):
         command = quantizing(lab.zoo / name / "model.onnx", lab.samples(name), f"{_TARGET} --tune")
-        if not (run := lab.run((name, "tuned"), command, may_fail=True)).finished:
+        run = lab.run((name, "tuned"), command, may_fail=True)
+        if not run.finished:
             yield {"model": name, "onnxq --tune": f"exit status {run.status}", "multiply-adds in INT8": None}
             continue
         fp32, tuned = _timed(lab, name, [run])
@@ -38,16 +41,11 @@ def tuning(lab: Lab) -> Iterator[Row]:
         yield {"model": name, "onnxq --tune": _text(lab, name, run, fp32 / tuned), "multiply-adds in INT8": share}
 
 
-def bits(lab: Lab) -> Iterator[Row]:
-    """Weights and activations at one width, under --method mse --weight-scale mse: SQNR in dB (INT8 layers)."""
-    for name in lab.models(("resnet18", "minilm")):
-        for width in (8, 4, 2):
-            flags = f"{_TARGET} --method mse --weight-scale mse --weight-bits {width} --activation-bits {width}"
-            row: Row = {"model": name, "bits": width}
-            for label, more in (("symmetric", ""), ("asymmetric", " --asymmetric")):
-                figures = lab.score(name, lab.quantize(name, flags + more))
-                row[label] = accuracy_text(figures) + (f", top-1 {figures['top1']:.1f}" if "top1" in figures else "")
-            yield row
+def _rival_variant(name: str) -> str:
+    """Without VNNI, full-range weights saturate the kernels' sums. That costs the encoders several dB."""
+    if name in _CNNS:
+        return "static"
+    return "dynamic" if has_vnni() else "dynamic-7bit"
 
 
 def _text(lab: Lab, name: str, run: Run, speedup: float) -> str:
@@ -65,7 +63,8 @@ def _timed(lab: Lab, name: str, runs: Iterable[Run]) -> list[float]:
 
 def milliseconds(models: Sequence[Path], feed: dict[str, np.ndarray]) -> list[float]:
     """The median time of each model. They take turns, and each turn's first run only warms the caches."""
-    sessions, seconds = [scoring.session(model, fused=True) for model in models], np.zeros((_TURNS, len(models)))
+    sessions = [scoring.session(model, fused=True) for model in models]
+    seconds = np.zeros((_TURNS, len(models)))
     for turn, index in np.ndindex(seconds.shape):
         sessions[index].run(None, feed)
         start = time.perf_counter()

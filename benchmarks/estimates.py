@@ -16,8 +16,11 @@ def estimates(_: Lab) -> Iterator[Row]:
     for kind in HEAVY_TAILS:
         row: Row = {"distribution": kind}
         for shape in ((100, 4000), (100, 100_000)):
-            values, histogram = draw(kind, shape), Histogram()
+            values = draw(kind, shape)
+            histogram = Histogram()
             histogram.add(values, len(values))
-            for method, exact in (("percentile", np.percentile(np.abs(values), 99.99)), ("kl", brute_force_kl(values))):
-                row[f"{method}, {shape[0]} x {shape[1]:,}"] = f"{threshold(histogram, method, INT8) / exact - 1:+.2%}"
+            exact_ranges = {"percentile": np.percentile(np.abs(values), 99.99), "kl": brute_force_kl(values)}
+            for method, exact in exact_ranges.items():
+                difference = threshold(histogram, method, INT8) / exact - 1
+                row[f"{method}, {shape[0]} x {shape[1]:,}"] = f"{difference:+.2%}"
         yield row

@@ -7,9 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import onnxq
-from benchmarks.lab import PEERS, Lab, Row, Run
-
-_RIVAL = "Model Optimizer"
+from benchmarks.lab import Lab, Row, Run
 
 
 def plans(lab: Lab) -> Iterator[Row]:
@@ -17,13 +15,15 @@ def plans(lab: Lab) -> Iterator[Row]:
     for name in lab.models():
         own = lab.quantize(name)
         runs = {"FP16": lab.quantize(name, "--format fp16"), "onnxq": own}
-        runs |= {_RIVAL: lab.peer(name, *PEERS[_RIVAL])} if lab.pythons["modelopt"] else {}
+        if lab.pythons["modelopt"]:
+            runs["Model Optimizer"] = lab.peer(name, "modelopt", "default")
         types = _plan_of(lab, name, own)["layers"]
-        called = [layer["name"] for layer in own.summary["layers"] if layer["int8"]]
+        quantized = [layer["name"] for layer in own.summary["layers"] if layer["int8"]]
+        planned = [layer for layer in quantized if types[layer] == "int8"]
         yield {
             "model": name,
             **{tool: plan_text(lab, name, run) for tool, run in runs.items()},
-            "onnxq's INT8 layers that run so": f"{sum(types[x] == 'int8' for x in called)} of {len(called)}",
+            "onnxq's INT8 layers that run so": f"{len(planned)} of {len(quantized)}",
         }
 
 
@@ -43,5 +43,9 @@ def _plan(model: Path, data: Path) -> dict | None:
 def _text(plan: dict | None) -> str:
     if plan is None:
         return "does not build"
-    by_type = [", ".join(f"{n} {x}" for x, n in sorted(plan[role].items())[::-1]) for role in ("matrix", "attention")]
-    return "; ".join(filter(None, [str(plan["total"]), *by_type]))
+    parts = [str(plan["total"])]
+    for role in ("matrix", "attention"):
+        counts = sorted(plan[role].items(), reverse=True)
+        if counts:
+            parts.append(", ".join(f"{count} {dtype}" for dtype, count in counts))
+    return "; ".join(parts)

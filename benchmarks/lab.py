@@ -19,21 +19,37 @@ from benchmarks import scoring
 CORE = ("resnet18", "resnet50", "ocr-det", "distilbert", "minilm", "vit")
 REFERENCE = (*CORE, "mobilenet", "yolox", "dinov2", "smollm2")
 MOBILE = ("mobilenet", "mobilenet-small")
-TRANSFORMERS = {"minilm", "vit", "dinov2", "smollm2"}
+TRANSFORMERS = ("distilbert", "minilm", "vit", "dinov2", "smollm2")
+ROTATED = ("minilm", "vit", "dinov2", "smollm2")  # the models that also get --refine best
 JOBS = Path(__file__).with_name("jobs")
-PEERS = {
-    "onnxruntime max": ("onnxruntime", "max"),
-    "onnxruntime percentile": ("onnxruntime", "percentile"),
-    "Model Optimizer": ("modelopt", "entropy"),
-    "NNCF": ("nncf", "default"),
-}
 PEER_SECONDS = 900
-DEFAULT, BEST = "onnxq", "onnxq --refine best"
+DEFAULT = "onnxq"
+BEST = "onnxq --refine best"
 # The reference models whose outputs have a vector for each token, padding included.
 OUTPUT_MASKS = {"minilm": "attention_mask"}
 Row = dict[str, object]
 # The scorer's figures, or why a run left nothing to score.
 Outcome = Mapping[str, float] | str
+
+
+@dataclass(frozen=True)
+class Peer:
+    """Another quantizer, with the settings that it is tried with. `jobs/peer.py` defines those variants."""
+
+    tool: str
+    variants: tuple[str, ...]
+    transformer_variants: tuple[str, ...] = ()
+    """Those that are also tried on a transformer."""
+
+    def variants_for(self, model: str) -> tuple[str, ...]:
+        return self.variants + self.transformer_variants if model in TRANSFORMERS else self.variants
+
+
+PEERS = {
+    "onnxruntime": Peer("onnxruntime", ("max", "percentile")),
+    "Model Optimizer": Peer("modelopt", ("default",), transformer_variants=("weighted",)),
+    "NNCF": Peer("nncf", ("default",)),
+}
 
 
 @dataclass(frozen=True)
@@ -70,7 +86,9 @@ class Lab:
     rounds: int
 
     def models(self, names: Sequence[str] = REFERENCE) -> list[str]:
-        return [name for name in names if (self.zoo / name / "model.onnx").exists() and name in (self.only or names)]
+        """Those of `names` that the zoo has and the user asked for."""
+        wanted = [name for name in names if not self.only or name in self.only]
+        return [name for name in wanted if (self.zoo / name / "model.onnx").exists()]
 
     def samples(self, name: str, split: str = "calib") -> Path:
         folder = self.zoo / name / split
@@ -80,6 +98,7 @@ class Lab:
         return self.work / re.sub(r"[^\w.]+", "-", "_".join(map(str, key)))
 
     def once(self, key: Sequence[object], compute: Callable[[], Any]) -> Any:
+        """The result of `compute`, which is kept in the work folder as JSON."""
         path = self.path(*key, ".result")
         if not path.exists():
             print("measuring", *key, file=sys.stderr, flush=True)
@@ -107,29 +126,30 @@ class Lab:
         command = quantizing(self.zoo / name / "model.onnx", self.samples(name), flags + mask)
         return self.run((name, "onnxq", flags, repeat), command)
 
-    def compared(self, name: str) -> dict[str, Run]:
-        """The peers, onnxq's defaults and, on the transformers that gain from it, its best refinement."""
-        runs = self.peers(name) | {DEFAULT: self.quantize(name)}
-        return runs | {BEST: self.quantize(name, "--refine best")} if name in TRANSFORMERS else runs
+    def own_runs(self, name: str) -> dict[str, Run]:
+        """onnxq's defaults and, on the transformers that gain from it, its best refinement."""
+        runs = {DEFAULT: self.quantize(name)}
+        if name in ROTATED:
+            runs[BEST] = self.quantize(name, "--refine best")
+        return runs
 
-    def peers(self, name: str) -> dict[str, Run]:
-        return {label: self.peer(name, *peer) for label, peer in PEERS.items() if self.pythons[peer[0]]}
+    def peer_runs(self, name: str) -> dict[str, dict[str, Run]]:
+        """The runs of each peer that is installed, by variant."""
+        runs = {}
+        for label, peer in PEERS.items():
+            if self.pythons[peer.tool]:
+                runs[label] = {variant: self.peer(name, peer.tool, variant) for variant in peer.variants_for(name)}
+        return runs
 
     def peer(self, name: str, tool: str, variant: str) -> Run:
         def command(output: Path) -> list[object]:
-            return [
-                self.pythons[tool],
-                JOBS / "peer.py",
-                tool,
-                variant,
-                self._tidied(name),
-                self.samples(name),
-                output,
-            ]
+            job = [self.pythons[tool], JOBS / "peer.py", tool, variant]
+            return [*job, self._tidied(name), self.samples(name), output]
 
         return self.run((name, tool, variant), command, may_fail=True)
 
-    def score(self, name: str, run: Run, fused: bool = False, whole: bool = False) -> Outcome:
+    def score(self, name: str, run: Run, *, fused: bool = False, whole: bool = False) -> Outcome:
+        """`fused` allows onnxruntime's integer kernels, and `whole` scores on every evaluation sample."""
         every = 1 if whole else self.every
 
         def compute() -> Outcome:
@@ -138,14 +158,19 @@ class Lab:
             except onnxruntime_errors.Fail:
                 return "does not run"
 
-        return self.once(("score", run.output.stem, fused, every), compute) if run.finished else run.failure
+        if not run.finished:
+            return run.failure
+        return self.once(("score", run.output.stem, fused, every), compute)
 
     def builds(self, model: Path) -> bool:
         if find_spec("tensorrt_rtx") is None:
             raise SystemExit("this table says whether TensorRT builds each model. Install onnxq's extra `tensorrt`")
         command = [sys.executable, "-m", "onnxq", "check", str(model), "--build"]
-        key = ("build", model.stem)
-        return self.once(key, lambda: subprocess.run(command, capture_output=True, check=False).returncode == 0)
+
+        def build() -> bool:
+            return subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+        return self.once(("build", model.stem), build)
 
     def peer_versions(self) -> list[str]:
         packages = {"nvidia-modelopt": self.pythons["modelopt"], "nncf": self.pythons["nncf"]}
@@ -170,8 +195,17 @@ class Lab:
 
 
 def quantizing(model: Path, data: Path, flags: str) -> Callable[[Path], list[object]]:
+    """The command of `onnxq quantize`, as `Lab.run` takes it."""
     head = [sys.executable, "-m", "onnxq", "quantize", model, "--data", data, *flags.split()]
     return lambda output: [*head, "-o", output, "--json", output.with_suffix(".json")]
+
+
+def has_vnni() -> bool:
+    return "vnni" in Path("/proc/cpuinfo").read_text()
+
+
+def yes_or_no(truth: bool) -> str:
+    return "yes" if truth else "NO"
 
 
 def closeness_text(figures: Mapping[str, float]) -> str:

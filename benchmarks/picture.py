@@ -11,10 +11,15 @@ from matplotlib.patches import Patch
 from benchmarks.lab import BEST, DEFAULT, PEERS, Outcome
 
 Outcomes = Mapping[str, Mapping[str, Outcome]]
-_COLOURS = dict(
-    zip([*PEERS, DEFAULT, BEST], ["#c9ced6", "#959eab", "#5f6978", "#e0b066", "#1467c8", "#0a2f63"], strict=True)
-)
+_COLOURS = {
+    "onnxruntime": "#c9ced6",
+    "Model Optimizer": "#6f7a89",
+    "NNCF": "#e0b066",
+    DEFAULT: "#1467c8",
+    BEST: "#0a2f63",
+}
 _LEGEND = {"NNCF": "NNCF (outside TensorRT's rules)"}
+_CAPTION = "Each peer has the best of its settings that were tried. In brackets: weighted layers in INT8, and in all."
 _GAP = 0.9  # between models, in bars
 
 
@@ -26,19 +31,23 @@ def draw(outcomes: Outcomes, path: Path) -> None:
     by_kl = {name: tools for name, tools in outcomes.items() if "kl" in tools[DEFAULT]}
     upper = {name: tools for name, tools in outcomes.items() if name not in by_kl and BEST not in tools}
     lower = {name: tools for name, tools in outcomes.items() if name not in by_kl and BEST in tools}
-    rows = [panels for row in ([upper], [lower, by_kl]) if (panels := [panel for panel in row if panel])]
+    rows = [[panel for panel in row if panel] for row in ([upper], [lower, by_kl])]
+    rows = [row for row in rows if row]
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "onnxq", "font.size": 10}
     figure = plt.figure(figsize=(11, 0.6 + 3.1 * len(rows)), layout="constrained")
     for strip, panels in zip(figure.subfigures(len(rows), squeeze=False).flat, rows, strict=True):
         widths = [sum(len(tools) + _GAP for tools in panel.values()) for panel in panels]
         cells = strip.subplots(1, len(panels), width_ratios=widths, squeeze=False)
         for axes, panel in zip(cells.flat, panels, strict=True):
-            (_divergence_panel if panel is by_kl else _sqnr_panel)(axes, panel)
+            if panel is by_kl:
+                _divergence_panel(axes, panel)
+            else:
+                _sqnr_panel(axes, panel)
     shown = [tool for tool in _COLOURS if any(tool in tools for tools in outcomes.values())]
     patches = [Patch(color=_COLOURS[tool], label=_LEGEND.get(tool, tool)) for tool in shown]
     spacing = {"handlelength": 1, "handletextpad": 0.4, "columnspacing": 1.2}
     figure.legend(handles=patches, loc="outside upper center", ncols=len(shown), frameon=False, **spacing)
-    figure.supxlabel("In brackets: weighted layers in INT8, and in all. 6 dB more is half the error.", fontsize=10)
+    figure.supxlabel(_CAPTION, fontsize=10)
     figure.savefig(path, metadata={"Date": None})
     plt.close(figure)
 
@@ -61,20 +70,27 @@ def _divergence_panel(axes: Axes, outcomes: Outcomes) -> None:
 
 
 def _values(outcomes: Outcomes, key: str) -> list[float]:
-    return [one[key] for tools in outcomes.values() for one in tools.values() if not isinstance(one, str)]
+    every = [outcome for tools in outcomes.values() for outcome in tools.values()]
+    return [outcome[key] for outcome in every if not isinstance(outcome, str)]
 
 
 def _bars(axes: Axes, outcomes: Outcomes, key: str) -> None:
-    floor, start, ticks = axes.get_ylim()[0], 0.0, {}
+    floor = axes.get_ylim()[0]
+    start = 0.0
+    ticks = {}
     for name, tools in outcomes.items():
-        for index, (tool, one) in enumerate(tools.items()):
-            if isinstance(one, str):
-                top, text, style = floor, one, {"rotation": 90}
+        for index, (tool, outcome) in enumerate(tools.items()):
+            if isinstance(outcome, str):
+                top = floor
+                text = outcome
+                style = {"rotation": 90}
             else:
-                top, text = max(one[key], floor), f"{one[key]:.{0 if one[key] >= 100 else 1}f}\n({one['int8']})"
-                style = {"fontweight": "bold"} if tool not in PEERS else {}
+                top = max(outcome[key], floor)
+                decimals = 0 if outcome[key] >= 100 else 1
+                text = f"{outcome[key]:.{decimals}f}\n({outcome['int8']})"
+                style = {} if tool in PEERS else {"fontweight": "bold"}
             bar = axes.bar(start + index, top - floor, 0.92, bottom=floor, color=_COLOURS[tool])
-            axes.bar_label(bar, [text], padding=2, fontsize=7.5, **style)
+            axes.bar_label(bar, [text], padding=2, fontsize=8.5, **style)
         ticks[start + (len(tools) - 1) / 2] = f"{name} ({tools[DEFAULT]['layers']})"
         start += len(tools) + _GAP
     axes.set_xticks(list(ticks), list(ticks.values()))

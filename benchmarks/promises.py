@@ -15,12 +15,14 @@ from tabulate import tabulate
 import onnxq
 from benchmarks.random_graphs import HEAVY_TAILS, Feed, RandomModel, random_model
 
-FIRST_SEED, GRAPHS = 100_000, 400
+FIRST_SEED = 100_000
+GRAPHS = 400
 FRESH_SAMPLES = 2000
 _SAMPLE_COUNTS = (12, 16, 24, 48, 64, 128, 128, 256)
 _FORMATS = ("int8", "int8", "int8", "int8", "fp16", "fp16", "fp8", "int4")
 _GOOD_SCORES = {"classify": 95, "embed": 90}
-_GOOD_DB, _GOOD_DB_WITH_SCORE = 25, 10
+_GOOD_DB = 25
+_GOOD_DB_WITH_SCORE = 10
 _NEIGHBOURS = 10
 _WRONG_LABELS = 0.1
 
@@ -68,12 +70,14 @@ def case(seed: int) -> Case:
     samples = int(random.choice(_SAMPLE_COUNTS))
     layer_format = str(random.choice(_FORMATS))
     is_textbook = layer_format == "int8" and random.random() < 0.2
-    recipe = onnxq.Recipe(
-        format=layer_format,
-        **({"block_size": 32} if layer_format == "int4" else {}),
-        **({"method": "percentile"} if is_textbook else {}),
-    )
-    data, unseen = model.draw(samples), model.draw(FRESH_SAMPLES)
+    choices: dict[str, object] = {"format": layer_format}
+    if layer_format == "int4":
+        choices["block_size"] = 32
+    if is_textbook:
+        choices["method"] = "percentile"
+    recipe = onnxq.Recipe(**choices)
+    data = model.draw(samples)
+    unseen = model.draw(FRESH_SAMPLES)
     want = _outputs(model.proto, unseen)
     unseen_labels = _labels(want["y"], random)
 
@@ -84,7 +88,8 @@ def case(seed: int) -> Case:
         return _fresh(model, unseen, unseen_labels, want, _outputs(result.model, unseen))
 
     result = quantized()
-    said, fresh = result.summary.comparison, on_fresh_data(result)
+    said = result.summary.comparison
+    fresh = on_fresh_data(result)
     budget, is_kept = _budget(model, fresh, random)
     judging = {"labels": _labels(_outputs(model.proto, data)["y"], random)} if "max_drop" in budget else {}
     if "min_metric" in budget:
@@ -97,8 +102,20 @@ def case(seed: int) -> Case:
         is_good = fresh.sqnr_db >= _GOOD_DB
     else:
         is_good = fresh.score >= _GOOD_SCORES[model.task] and fresh.sqnr_db >= _GOOD_DB_WITH_SCORE
-    setting = seed, model.head, model.distribution, layer_format, samples
-    return Case(*setting, said.verdict, said.sqnr_db, said.sqnr_low_db, fresh, is_good, budget, budget_holds)
+    return Case(
+        seed=seed,
+        head=model.head,
+        distribution=model.distribution,
+        layer_format=layer_format,
+        samples=samples,
+        verdict=said.verdict,
+        said_db=said.sqnr_db,
+        bound_db=said.sqnr_low_db,
+        fresh=fresh,
+        is_really_good=is_good,
+        budget=budget,
+        budget_holds=budget_holds,
+    )
 
 
 def _budget(model: RandomModel, fresh: Fresh, random: np.random.Generator) -> tuple[dict, Callable[[Fresh], bool]]:
@@ -140,7 +157,8 @@ def _outputs(proto: onnx.ModelProto, feed: Feed) -> Feed:
     with np.errstate(all="ignore"):
         if "next_state" not in names:
             return dict(zip(names, map(np.float64, evaluator.run(None, feed)), strict=True))
-        state, steps = np.zeros_like(feed["x"][:, 0]), []
+        state = np.zeros_like(feed["x"][:, 0])
+        steps = []
         for x in feed["x"].swapaxes(0, 1):
             y, state = evaluator.run(None, {"x": x, "state": state})
             steps.append(y)
@@ -151,7 +169,8 @@ def _fresh(model: RandomModel, feed: Feed, labels: np.ndarray, want: Feed, got: 
     sqnr_db = min(_sqnr_db(want[name], got[name], feed.get("allowed", True)) for name in want)
     score = drop = None
     if model.task == "classify":
-        first, second = want["y"].argmax(-1), got["y"].argmax(-1)
+        first = want["y"].argmax(-1)
+        second = got["y"].argmax(-1)
         score = 100 * float(np.mean(first == second))
         drop = 100 * float(np.mean(first == labels) - np.mean(second == labels))
     if model.task == "embed":

@@ -48,7 +48,9 @@ class RandomModel:
 
     @property
     def task(self) -> str:
-        return "classify" if "class" in self.head else "embed" if self.head == "embed" else "raw"
+        if "class" in self.head:
+            return "classify"
+        return "embed" if self.head == "embed" else "raw"
 
 
 class _Builder:

@@ -33,8 +33,9 @@ def nodes(lab: Lab) -> Iterator[Row]:
 
 
 def huge(lab: Lab) -> Iterator[Row]:
-    """A chain of 34 Gemm, 4,096 wide, whose weights are in a sidecar."""
-    size, flags = 34 * 4096 * 4096 * 4, "--refine none"
+    """A chain of 34 Gemm, 4,096 wide, whose weights are in an external data file."""
+    size = 34 * 4096 * 4096 * 4
+    flags = "--refine none"
     run = _quantize_chain(lab, 34, 4096, flags)
     yield {"options": flags, "model": gigabytes(size), "cost": cost_text(run), "peak": f"{run.peak / size:.2f}x"}
 
@@ -57,7 +58,8 @@ def _repeated(arrays: dict[str, np.ndarray], times: int, path: Path) -> Path:
 
 
 def _quantize_chain(lab: Lab, layers: int, width: int, flags: str) -> Run:
-    model, data = lab.path("chain", layers, ".onnx"), lab.path("chain", width, ".npy")
+    model = lab.path("chain", layers, ".onnx")
+    data = lab.path("chain", width, ".npy")
     if not model.exists():
         _write_chain(model, layers, width)
         np.save(data, np.random.default_rng(1).standard_normal((32, width), np.float32))
@@ -66,7 +68,10 @@ def _quantize_chain(lab: Lab, layers: int, width: int, flags: str) -> Run:
 
 def _write_chain(path: Path, layers: int, width: int) -> None:
     """The weights shrink the signal and the biases renew it, so that it neither dies nor overflows at any depth."""
-    random, steps, stored, last = np.random.default_rng(0), [], [], "x"
+    random = np.random.default_rng(0)
+    steps = []
+    stored = []
+    last = "x"
     with path.with_suffix(".data").open("wb") as sidecar:
         for index in range(layers):
             for name, shape, spread in ((f"w{index}", (width, width), width**-0.5), (f"b{index}", (width,), 0.5)):
@@ -79,7 +84,8 @@ def _write_chain(path: Path, layers: int, width: int) -> None:
                 sidecar.write(values.data)
                 stored.append(tensor)
             steps.append(helper.make_node("Gemm", [last, f"w{index}", f"b{index}"], [f"g{index}"], transB=1))
-            steps.append(helper.make_node("Relu", [f"g{index}"], [last := f"r{index}"]))
+            last = f"r{index}"
+            steps.append(helper.make_node("Relu", [f"g{index}"], [last]))
     ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", width])] for name in ("x", last))
     graph = helper.make_graph(steps, "chain", *ends, stored)
     path.write_bytes(

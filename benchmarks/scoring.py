@@ -7,9 +7,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+from onnx.helper import make_node
 from scipy.special import log_softmax
 
 _BATCH = 8
+_HALF = onnx.TensorProto.FLOAT16
+_FULL = onnx.TensorProto.FLOAT
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _ARRANGING = {"Cast", "Flatten", "Identity", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _ROTATION_SHAPES = ([16, 16], [64, 64])
@@ -28,7 +31,8 @@ def outputs(folder: Path, model: Path, fused: bool, every: int) -> np.ndarray:
     """The first output on the evaluation set. One with a vector for each token is averaged over the real tokens."""
     arrays = _evaluation(folder, every)
     values = np.concatenate(list(_batches(session(model, fused), arrays, _BATCH)), dtype=np.float64)
-    if values.ndim == 3 and (mask := arrays.get("attention_mask")) is not None:
+    if values.ndim == 3 and "attention_mask" in arrays:
+        mask = arrays["attention_mask"]
         return np.einsum("ntc,nt->nc", values, mask / mask.sum(1, keepdims=True))
     return values[_SCORED_PARTS.get(folder.name, ...)]
 
@@ -49,45 +53,47 @@ def write_rounded(model: Path, output: Path) -> None:
 
     Its last output is the largest magnitude in any of those tensors, which is infinite after an overflow.
     """
-    proto, half, full = (
-        onnx.shape_inference.infer_shapes(onnx.load(model)),
-        onnx.TensorProto.FLOAT16,
-        onnx.TensorProto.FLOAT,
-    )
-    graph, make, nodes, peaks = proto.graph, onnx.helper.make_node, [], []
-    halves = {info.name for info in graph.value_info if info.type.tensor_type.elem_type == half}
-    for tensor in (tensor for tensor in graph.initializer if tensor.data_type == half):
-        tensor.CopyFrom(
-            onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype(np.float32), tensor.name)
-        )
+    proto = onnx.shape_inference.infer_shapes(onnx.load(model))
+    graph = proto.graph
+    halves = {info.name for info in graph.value_info if info.type.tensor_type.elem_type == _HALF}
+    for tensor in graph.initializer:
+        if tensor.data_type == _HALF:
+            values = onnx.numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    nodes = []
+    peaks = []
     for node in graph.node:
         nodes.append(node)
-        for index, name in ((index, name) for index, name in enumerate(node.output) if name in halves):
+        for index, name in enumerate(node.output):
+            if name not in halves:
+                continue
             node.output[index] = f"{name}/exact"
             if node.op_type == "Cast":
-                node.attribute[0].i = full
+                node.attribute[0].i = _FULL
             nodes += [
-                make("Cast", [f"{name}/exact"], [f"{name}/half"], to=half),
-                make("Cast", [f"{name}/half"], [name], to=full),
-                make("Abs", [name], [f"{name}/sizes"]),
-                make("ReduceMax", [f"{name}/sizes"], [f"{name}/peak"], keepdims=0),
+                make_node("Cast", [f"{name}/exact"], [f"{name}/half"], to=_HALF),
+                make_node("Cast", [f"{name}/half"], [name], to=_FULL),
+                make_node("Abs", [name], [f"{name}/sizes"]),
+                make_node("ReduceMax", [f"{name}/sizes"], [f"{name}/peak"], keepdims=0),
             ]
             peaks.append(f"{name}/peak")
-    outputs = [*graph.output, onnx.helper.make_tensor_value_info("peak", full, [])]
-    nodes.append(make("Max", peaks, ["peak"]))
+    outputs = [*graph.output, onnx.helper.make_tensor_value_info("peak", _FULL, [])]
+    nodes.append(make_node("Max", peaks, ["peak"]))
     graph.CopyFrom(onnx.helper.make_graph(nodes, graph.name, graph.input, outputs, graph.initializer))
     onnx.save(proto, output)
 
 
 def largest_half(folder: Path, rounded: Path, every: int) -> float:
     """The largest magnitude in the FP16 tensors of a model from `write_rounded`."""
-    return max(map(float, _batches(session(rounded, False), _evaluation(folder, every), 1, output=-1)))
+    peaks = _batches(session(rounded, fused=False), _evaluation(folder, every), size=1, output=-1)
+    return max(map(float, peaks))
 
 
 def layer_counts(model: Path) -> dict[str, int]:
     """The weighted layers, and those of them that are quantized. A rotation that quantizing added is not a layer."""
     graph = onnx.load(model, load_external_data=False).graph
-    constant, quantized = {"", *(tensor.name for tensor in graph.initializer)}, set()
+    constant = {"", *(tensor.name for tensor in graph.initializer)}
+    quantized = set()
     rotations = {tensor.name for tensor in graph.initializer if _is_hadamard(tensor, model.parent)}
     for _ in range(2):  # some tools do not sort their nodes
         for node in graph.node:
@@ -109,11 +115,13 @@ def layer_counts(model: Path) -> dict[str, int]:
 
 def _signal(folder: Path, model: Path, fused: bool, every: int) -> dict[str, float]:
     """SQNR in dB and, where there are labels, both models' top-1 in percent."""
-    want, got = _fp32_outputs(folder, every), outputs(folder, model, fused, every)
+    want = _fp32_outputs(folder, every)
+    got = outputs(folder, model, fused, every)
     figures = {"sqnr": float(20 * np.log10(np.linalg.norm(want) / np.linalg.norm(got - want)))}
     if (folder / "labels.npy").exists():
         labels = np.load(folder / "labels.npy")[::every]
-        figures |= {key: 100 * float(np.mean(x.argmax(-1) == labels)) for key, x in (("top1", got), ("fp32", want))}
+        figures["top1"] = 100 * float(np.mean(got.argmax(-1) == labels))
+        figures["fp32"] = 100 * float(np.mean(want.argmax(-1) == labels))
     return figures
 
 
@@ -122,9 +130,12 @@ def _next_tokens(folder: Path, model: Path, fused: bool, every: int) -> dict[str
 
     Logits are large, so the two models go through the passages side by side, one at a time.
     """
-    arrays, divergences, matches = _evaluation(folder, every), [], []
-    sessions = session(folder / "model.onnx", False), session(model, fused)
-    for logits in zip(*(_batches(one, arrays, 1) for one in sessions), strict=True):
+    arrays = _evaluation(folder, every)
+    fp32_logits = _batches(session(folder / "model.onnx", fused=False), arrays, size=1)
+    quantized_logits = _batches(session(model, fused), arrays, size=1)
+    divergences = []
+    matches = []
+    for logits in zip(fp32_logits, quantized_logits, strict=True):
         want, got = (log_softmax(values.astype(np.float64), -1) for values in logits)
         divergences.append(np.einsum("ntv,ntv->nt", np.exp(want), want - got))
         matches.append(want.argmax(-1) == got.argmax(-1))
@@ -154,4 +165,4 @@ def _is_hadamard(tensor: onnx.TensorProto, folder: Path) -> bool:
 
 @cache
 def _fp32_outputs(folder: Path, every: int) -> np.ndarray:
-    return outputs(folder, folder / "model.onnx", False, every)
+    return outputs(folder, folder / "model.onnx", fused=False, every=every)

@@ -1,5 +1,6 @@
-"""The example and the benchmarks' own scorer, on the demo model."""
+"""The example, the benchmarks' own scorer, and the links in the docs."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -9,9 +10,10 @@ import pytest
 from scipy.linalg import hadamard
 
 import onnxq
-from benchmarks import scoring
+from benchmarks import accuracy, scoring
 from tests.helpers import scales
 
+ROOT = Path(__file__).parents[1]
 DEMO = Path(onnxq.__file__).with_name("demo")
 
 
@@ -39,7 +41,8 @@ def write_model(path, text, **weights):
 
 
 def test_the_benchmarks_scorer_takes_a_language_models_divergence(tmp_path):
-    text, folder = "(int64[N, 2] ids) => (float[N, 2, 2] y) { y = Gather(table, ids) }", tmp_path / "smollm2"
+    text = "(int64[N, 2] ids) => (float[N, 2, 2] y) { y = Gather(table, ids) }"
+    folder = tmp_path / "smollm2"
     write_model(folder / "model.onnx", text, table=np.log([[0.75, 0.25], [0.5, 0.5]]))
     other = write_model(tmp_path / "other.onnx", text, table=np.log([[0.4, 0.6], [0.5, 0.5]]) + 3)
     np.savez(folder / "eval.npz", ids=np.int64([[0, 1], [1, 1]]))
@@ -49,7 +52,8 @@ def test_the_benchmarks_scorer_takes_a_language_models_divergence(tmp_path):
 
 
 def test_the_benchmarks_scorer_takes_a_detectors_scores_one_sample_at_a_time(tmp_path):
-    text, folder = "(float[1, 5, 2] x) => (float[1, 5, 2] y) { y = Mul(x, gain) }", tmp_path / "yolox"
+    text = "(float[1, 5, 2] x) => (float[1, 5, 2] y) { y = Mul(x, gain) }"
+    folder = tmp_path / "yolox"
     write_model(folder / "model.onnx", text, gain=1)
     other = write_model(tmp_path / "other.onnx", text, gain=[[9], [9], [9], [9], [1.1]])
     np.savez(folder / "eval.npz", x=np.ones((3, 5, 2), np.float32))
@@ -67,7 +71,9 @@ def test_the_benchmarks_scorer_does_not_count_rotations_as_layers(tmp_path, size
 def test_the_benchmarks_scorer_computes_fp16_as_numpy_does(tmp_path, value, largest):
     text = """<ir_version: 8, opset_import: ["": 17]> model (float[N] x) => (float[N] y) {
         half = Cast<to=10>(x) raised = Add(half, offset) lowered = Sub(raised, offset) y = Cast<to=1>(lowered) }"""
-    model, offset, x = onnx.parser.parse_model(text), np.float16(2048), np.float32([0.7, value])
+    model = onnx.parser.parse_model(text)
+    offset = np.float16(2048)
+    x = np.float32([0.7, value])
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(offset), "offset"))
     onnx.save(model, tmp_path / "half.onnx")
     np.savez(tmp_path / "eval.npz", x=x)
@@ -75,6 +81,32 @@ def test_the_benchmarks_scorer_computes_fp16_as_numpy_does(tmp_path, value, larg
     with np.errstate(over="ignore"):
         assert scoring.outputs(tmp_path, rounded, False, 1).tolist() == (np.float16(x) + offset - offset).tolist()
     assert scoring.largest_half(tmp_path, rounded, 1) == largest
+
+
+@pytest.mark.parametrize(
+    ("tried", "best"),
+    [
+        ([{"sqnr": -0.8}, {"sqnr": 15.3}], {"sqnr": 15.3}),
+        ([{"kl": 32540.0}, {"kl": 900.0}], {"kl": 900.0}),
+        ([{"kl": np.nan}, "failed", {"kl": 900.0}], {"kl": 900.0}),
+        (["failed"], "failed"),
+    ],
+)
+def test_the_benchmarks_show_a_peer_at_its_best(tried, best):
+    assert accuracy.best_of(tried) == best
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {path}#{anchor}"
 
 
 @pytest.mark.parametrize("bits", [8, 4])

@@ -10,6 +10,7 @@ import onnxruntime
 
 if __name__ == "__main__":
     model, data, count = sys.argv[1:]
-    session, arrays = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]), dict(np.load(data))
-    for rows in zip(*(values[: int(count), None] for values in arrays.values()), strict=True):
-        session.run(None, dict(zip(arrays, rows, strict=True)))
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    arrays = dict(np.load(data))
+    for index in range(int(count)):
+        session.run(None, {name: values[index : index + 1] for name, values in arrays.items()})

@@ -15,11 +15,14 @@ import time
 MEMORY_CAP = 16 << 30
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+    inherited, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = MEMORY_CAP if inherited == resource.RLIM_INFINITY else min(inherited, MEMORY_CAP)
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     start = time.perf_counter()
     try:
         status = subprocess.call(sys.argv[2:], stdout=sys.stderr, timeout=float(sys.argv[1]) or None)
     except subprocess.TimeoutExpired:
         status = None
-    seconds, peak = time.perf_counter() - start, 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    seconds = time.perf_counter() - start
+    peak = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     print(json.dumps({"status": status, "seconds": seconds, "peak": peak}))
