@@ -17,7 +17,7 @@ from onnxq.graph.load import ModelSource, load
 from onnxq.options.recipe import Recipe
 from onnxq.options.validation import names_of, require_choice
 from onnxq.passes.prepare.trt_fp8 import with_standard_fp8
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 from onnxq.runtime.support import find_types
 from onnxq.storage.exports import is_flatbuffer, parse_cache, read_flatbuffer
 from onnxq.storage.table import LARGEST_BYTES, Table, parse_table, table_of

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-import onnxq.report.speed  # noqa: F401  (it makes the result print)
+import onnxq.report  # noqa: F401  (it makes the result print)
 from onnxq.api.arguments import OpLibraries, open_model
 from onnxq.errors import Error
 from onnxq.graph.load import ModelSource

@@ -10,7 +10,7 @@ from onnxq.graph.load import ModelSource
 from onnxq.passes.boundary import Cut
 from onnxq.pipeline.shards import gather_stats
 from onnxq.runtime.cluster import open_executor
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 from onnxq.storage.statistics import SavedStatistics, merge_stats
 
 

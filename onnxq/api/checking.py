@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-import onnxq.report.terminal  # noqa: F401  (it makes the result print)
+import onnxq.report  # noqa: F401  (it makes the result print)
 from onnxq.api.arguments import open_model
 from onnxq.checks import findings_of
 from onnxq.checks.build import Shapes, require_fitting, try_build
 from onnxq.errors import Error
 from onnxq.graph.load import ModelSource
-from onnxq.graph.quantizers import count_layers, quantizer_formats
+from onnxq.graph.quantizers import count_layers, model_encodings
 from onnxq.options.validation import require_choice
 from onnxq.results.findings import CheckResult
 from onnxq.storage.metadata import read_metadata
@@ -38,7 +38,7 @@ def check(
         raise Error(f"--build tries TensorRT, and the target is {rules.name}. Drop --build, or give --target tensorrt")
     findings = findings_of(source, rules)
     counts, weighted = count_layers(source)
-    hardware = rules.hardware_for(quantizer_formats(source))
+    hardware = rules.hardware_for(encoding.name for encoding in model_encodings(source))
     result = CheckResult(rules.name, findings, counts.get("int8", 0), weighted, layer_formats=counts, hardware=hardware)
     if not build:
         return result

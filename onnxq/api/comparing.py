@@ -7,7 +7,6 @@ from typing import Any
 
 from onnxq.api.arguments import OpLibraries, criteria_of, open_model, paths_among
 from onnxq.api.results import ComparisonResult
-from onnxq.errors import Error
 from onnxq.evaluation.criteria import Metric
 from onnxq.evaluation.gates import Gates
 from onnxq.files import PathLike
@@ -49,7 +48,7 @@ def compare(
     gates = Gates(
         min_sqnr=min_sqnr, min_agreement=min_agreement, max_drop=max_drop, min_metric=min_metric, min_score=min_score
     )
-    criteria = replace(criteria_of(labels, output_mask, metric, task, _names(judge_output)), gates=gates)
+    criteria = replace(criteria_of(labels, output_mask, metric, task, judge_output), gates=gates)
     gates.require_inputs(has_labels=labels is not None, has_metric=metric is not None)
     require_choice("min_verdict", min_verdict or "doubtful", VERDICTS)
     runtime = Runtime.named(provider, op_library)
@@ -57,15 +56,6 @@ def compare(
     quantized_model = open_model(quantized, "the quantized model")
     compared = run_compare(fp32_model, quantized_model, data, runtime, criteria, layers=layers, min_verdict=min_verdict)
     return ComparisonResult.of(compared.comparison, partial(_page, fp32, quantized), compared.files)
-
-
-def _names(judge_output: str | Sequence[str] | None) -> tuple[str, ...]:
-    if not judge_output:
-        return ()
-    names: tuple[Any, ...] = tuple(judge_output) if isinstance(judge_output, list | tuple) else (judge_output,)
-    if not all(isinstance(name, str) for name in names):
-        raise Error(f"judge_output: got {judge_output!r}, expected a list of names")
-    return names
 
 
 def _page(fp32: ModelSource, quantized: ModelSource, result: Comparison) -> str:

@@ -21,7 +21,7 @@ from onnxq.report.html import sensitivity_page
 from onnxq.results.comparison import VERDICTS
 from onnxq.results.summary import PlanResult
 from onnxq.runtime.cluster import open_executor
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 from onnxq.search.sensitivity import require_ranking
 from onnxq.storage.statistics import SavedStatistics, read_stats
 

@@ -27,7 +27,7 @@ from onnxq.options.settings import Settings, options_json
 from onnxq.options.toml import is_as_written, recipe_text
 from onnxq.pipeline.quantize import Outcome
 from onnxq.report.html import quantization_page
-from onnxq.report.terminal import summary_text
+from onnxq.report.summary import summary_text
 from onnxq.results.comparison import Comparison
 from onnxq.results.printed import Printed
 from onnxq.results.sensitivity import Sensitivity

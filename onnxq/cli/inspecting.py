@@ -27,7 +27,7 @@ from onnxq.targets import DEFAULT_GPU, GPUS, RUNTIMES, TARGETS
 @shared.html_option
 def compare(fp32: Path, quantized: Path, json_path: Path | None, html_path: Path | None, **options: Any) -> None:
     """Say how well one model keeps another's answers. A bad verdict or a gate that fails gives exit status 1."""
-    from onnxq.report.terminal import comparison_text
+    from onnxq.report.comparison import comparison_text
 
     shared.require_outputs(options, [json_path, html_path], fp32, quantized)
     if options["scheduler"] is not None:

@@ -36,7 +36,7 @@ def quantize(model: Path, place: str | None, json_path: Path | None, html_path: 
     gives exit status 1, and the files are still written.
     """
     from onnxq.api.arguments import paths_among
-    from onnxq.report.terminal import brief_text, summary_text
+    from onnxq.report.summary import summary_text
 
     def output_for(layer_format: str) -> Path:
         default = beside(model, f".{layer_format}.onnx")
@@ -52,8 +52,7 @@ def quantize(model: Path, place: str | None, json_path: Path | None, html_path: 
     result.files_read += paths_among(options["recipe"])
     output = output_for(result.summary.format)  # a table or a quantized source may have decided it
     saved = result.save(output, json=json_path, html=html_path)
-    text_for = summary_text if options["verbose"] else brief_text
-    click.echo(text_for(result.summary, saved))
+    click.echo(summary_text(result.summary, saved, verbose=options["verbose"]))
     if not result.passed:
         sys.exit(1)
 

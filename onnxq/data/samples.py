@@ -125,10 +125,6 @@ class Samples:
     def __iter__(self) -> Iterator[Batch]:
         return self.selected(Selection())
 
-    @property
-    def holds_images(self) -> bool:
-        return self.kind == "images"
-
     def image_inputs(self, batch: Batch) -> list[str]:
         """The inputs that hold a batch of images, whether those came as image files or as arrays."""
         if self.kind not in ("images", "arrays"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from onnxq.evaluation.criteria import Criteria, unmasked
 from onnxq.evaluation.output_sums import TensorSums
 from onnxq.evaluation.reference import OutputLayout, ReferenceRun, examples_of, sample_rows
 from onnxq.evaluation.stress import Stress
-from onnxq.evaluation.tasks.base import Task
+from onnxq.evaluation.tasks.base import Example, Task
 from onnxq.evaluation.top_one import TopOne
 from onnxq.evaluation.user_metric import UserMetric
 from onnxq.numerics.arrays import Array, as_array
@@ -56,7 +57,8 @@ class ErrorAccumulator:
         if self._scorer is not None:
             answers = {name: as_array(observed.free[name]) for name in self._layout.answers}
             for example, rows in examples_of(expected, list(answers), self._criteria):
-                self._scorer.add(example, {name: values[rows] for name, values in answers.items()})
+                own_answers = {name: values[rows] for name, values in answers.items()}
+                self._scorer.add(self._masked_for_task(example), own_answers)
         if self._top_one is not None:
             self._top_one.add(expected, observed.free)
         if self._metric is not None:
@@ -121,6 +123,12 @@ class ErrorAccumulator:
                 found[key] = part.error
         return found
 
+    def _masked_for_task(self, example: Example) -> Example:
+        """The example, without its mask if that covers none of the outputs that the task reads."""
+        assert isinstance(self._task, Task)
+        masks = [self._layout.mask_for(name, example.outputs[name], example.mask) for name in self._task.outputs]
+        return example if any(mask is not None for mask in masks) else replace(example, mask=None)
+
     def _output_sums(self, name: str) -> TensorSums:
         bounds_agreement = self._bounds_agreement
         parts = [TensorSums(part, bounds_agreement=bounds_agreement) for part in self._layout.part_names[name]]
@@ -149,7 +157,7 @@ class ErrorAccumulator:
                 want,
                 got,
                 owners=expected.owners.get(sums.name),
-                mask=mask,
+                mask=self._layout.mask_for(sums.name, want, mask),
                 samples=samples if sums.counts else [...],
                 continues=not batch.samples,
             )
@@ -180,10 +188,11 @@ def judged_values(
         want, got = map(as_array, pair)
         if want.dtype.kind != "f" or want.shape != got.shape:
             continue
-        found[name] = unmasked(got, mask).reshape(-1)
+        own_mask = layout.mask_for(name, want, mask)
+        found[name] = unmasked(got, own_mask).reshape(-1)
         owners = expected.owners.get(name)
         if owners is not None:
-            owners = unmasked(owners, mask).reshape(-1)
+            owners = unmasked(owners, own_mask).reshape(-1)
             for index, key in enumerate(_part_keys(name, layout)):
                 found[key] = found[name][owners == index]
     return found

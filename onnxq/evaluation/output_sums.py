@@ -10,8 +10,8 @@ import numpy as np
 from onnxq.evaluation.criteria import unmasked
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.hits import Hits, flip_factors
-from onnxq.numerics.intervals import StressErrors, sqnr_lower_bound
 from onnxq.numerics.signal import SignalAndNoise
+from onnxq.numerics.sqnr_bound import StressErrors, sqnr_lower_bound
 from onnxq.results.comparison import OutputError
 
 

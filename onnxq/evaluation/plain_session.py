@@ -11,7 +11,7 @@ from onnxq.data.batch import Batch
 from onnxq.errors import Error, one_line
 from onnxq.evaluation.output_sums import TensorSums
 from onnxq.graph.ir import Model
-from onnxq.graph.quantizers import quantizer_formats
+from onnxq.graph.quantizers import model_encodings
 from onnxq.numerics.arrays import Array, as_array
 from onnxq.passes.prepare import runnable
 from onnxq.runtime.ort_backends import PlainBackend, Runtime
@@ -67,10 +67,10 @@ def _problem(source: Model, finished: Model, batches: Sequence[Batch], runtime: 
 
 
 def _advice(finished: Model) -> str:
-    formats = quantizer_formats(finished)
-    if "fp8" in formats:
+    encodings = model_encodings(finished)
+    if any(encoding.has_float_levels for encoding in encodings):
         return "Its optimizer misreads FP8. Set graph_optimization_level to ORT_DISABLE_ALL on its SessionOptions"
-    if formats == ["int4"]:
+    if encodings and all(encoding.is_weights_only for encoding in encodings):
         exact_sums = 'add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")'
         return f"MatMulNBits rounds its input to INT8. To keep that float, call {exact_sums} on its SessionOptions"
     metadata = read_metadata(finished)

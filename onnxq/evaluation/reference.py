@@ -15,6 +15,7 @@ from onnxq.evaluation.tasks.base import Evidence, Example, Task
 from onnxq.evaluation.tasks.classify import Classify
 from onnxq.evaluation.tasks.language import Language
 from onnxq.graph.choices import Choice, find_choices
+from onnxq.graph.feature_axis import ends_in_features
 from onnxq.graph.functions import inline_local_functions
 from onnxq.graph.ir import Model, Tensor
 from onnxq.numerics.arrays import Array, as_array
@@ -69,6 +70,14 @@ class OutputLayout:
     choices: Sequence[ChoiceSpec]
     holds_choices: bool
     """Whether a judged model must be made to follow FP32's choices."""
+    features: frozenset[str] = frozenset()
+    """The outputs whose last axis surely holds features."""
+
+    def mask_for(self, name: str, values: Array, mask: Array | None) -> Array | None:
+        """The mask of padding, unless an output's features would be taken for its tokens."""
+        if mask is not None and name in self.features and values.ndim == mask.ndim:
+            return None
+        return mask
 
     @property
     def answers(self) -> list[str]:
@@ -96,7 +105,8 @@ class Reference(Probe):
         self._kept = list(outputs) if criteria.metric else compared  # the user's metric may read any output
         self._parts = {name: OutputParts(self.model, outputs[name]) for name in compared}
         part_names = {name: [] if name in state else parts.names for name, parts in self._parts.items()}
-        self.layout = OutputLayout(part_names, state, choices.decided_outputs, specs, choices.must_be_held)
+        features = frozenset(name for name in compared if ends_in_features(outputs[name]))
+        self.layout = OutputLayout(part_names, state, choices.decided_outputs, specs, choices.must_be_held, features)
         self.watch_outputs()
 
     def runs_for(self, batches: Iterable[Batch], runtime: Runtime) -> Iterator[ReferenceRun]:

@@ -15,7 +15,7 @@ from onnxq.data.batch import Batch, can_join, joined
 from onnxq.errors import Error
 from onnxq.evaluation.reference import Reference, ReferenceRun
 from onnxq.numerics.arrays import Array, as_array, largest_magnitude
-from onnxq.numerics.intervals import peak_growth, tail_exponent
+from onnxq.numerics.sqnr_bound import peak_growth, tail_exponent
 from onnxq.runtime.runner import Runner
 
 _LEAST_VALUES = 8  # a smaller input is a setting, such as a threshold or a length

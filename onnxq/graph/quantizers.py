@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from onnxq.graph.encodings import ENCODINGS, INT8_ENCODING, Encoding, encoding_of
+from onnxq.graph.encodings import ENCODINGS, Encoding, encoding_of
 from onnxq.graph.ir import FLOAT16, Model, Node, Tensor, upstream_of
 from onnxq.graph.layers import COMMUTING_OPS, LAYER_OPS, QUANTIZER_OPS, is_constant
 from onnxq.graph.rotation import is_rotation
@@ -135,15 +135,3 @@ def _has_weight(node: Node) -> bool:
     if fused_encoding(node) is not None:
         return True
     return node.kind in LAYER_OPS and any(map(is_constant, node.inputs[:2])) and not is_rotation(node)
-
-
-def quantizer_format(node: Node) -> str:
-    """The name of a quantizer's format, with "int8" for an unsupported one. Prefer `quantizer_encoding`."""
-    encoding = quantizer_encoding(node)
-    return encoding.name if encoding.is_supported else INT8_ENCODING.name
-
-
-def quantizer_formats(model: Model) -> list[str]:
-    """The `quantizer_format`s of a model, the commonest first. Prefer `model_encodings`."""
-    counts = Counter(quantizer_format(node) for node in model.nodes() if node.op in QUANTIZER_OPS)
-    return [name for name, _ in counts.most_common()]

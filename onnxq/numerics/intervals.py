@@ -6,10 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxq.numerics.arrays import Array
-from onnxq.numerics.sqnr_bound import StressErrors as StressErrors
-from onnxq.numerics.sqnr_bound import peak_growth as peak_growth
-from onnxq.numerics.sqnr_bound import sqnr_lower_bound as sqnr_lower_bound
-from onnxq.numerics.sqnr_bound import tail_exponent as tail_exponent
 
 _RISK = 0.05
 SCORE_LEVEL = 1 - _RISK / 2

@@ -20,7 +20,7 @@ _PRIOR_SPREAD = 0.1  # the squared relative spread of one imagined sample, so th
 _TAIL_SHARE = 1 / 8  # of the peaks, for Hill's estimator
 _LEAST_TAIL = 4
 
-# The rest were fitted on random graphs. `benchmarks/bounds.py` checks them on other graphs.
+# The rest were fitted on random graphs. `benchmarks/promises.py` checks them on other graphs.
 _FITTED_SAMPLES = 128  # each graph had so many samples
 _FITTED_JUDGED = 16  # and so many of them were judged
 _ALLOWANCE_DB = 1.7  # a flat margin where there are blends. Without them it is a third of this

@@ -23,8 +23,6 @@ class Job:
     has_stats: bool = False
     has_budget: bool = False
     table: Table | None = None
-    text_mask: str | None = None
-    """The input that marks padding, where the samples are texts."""
 
     @cached_property
     def recorded(self) -> dict[str, Any]:

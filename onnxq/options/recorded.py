@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnxq.errors import Error
+from onnxq.graph.encodings import require_supported
 from onnxq.numerics.integer_format import PACKED_BITS
 from onnxq.options.recipe import Recipe, given_options
 from onnxq.options.settings import Settings
@@ -34,6 +35,7 @@ ADDED_TO = ("include", "quantize_tensor", "overrides")
 
 def recorded_options(table: Table) -> dict[str, Any]:
     """The options that a table records. One that was read out of a model shows its formats by its rows."""
+    require_supported((row.encoding for row in table.rows), table.label, "Calibrate with --data and no --scales")
     options = {option: table.recipe[option] for option in (*_INHERITED, *ADDED_TO) if option in table.recipe}
     rows_by_format = Counter(row.format for row in table.rows)
     if "format" not in options:
@@ -42,7 +44,7 @@ def recorded_options(table: Table) -> dict[str, Any]:
     if any(row.format == "int8" and row.dtype.endswith("int4") for row in weight_rows(table)):
         options.setdefault("weight_bits", PACKED_BITS)  # this raises the opset for them
     # A table with no target is checked against one that runs all of it.
-    widest_target = "tensorrt" if "fp8" in rows_by_format else "onnxruntime"
+    widest_target = "tensorrt" if any(row.encoding.has_float_levels for row in table.rows) else "onnxruntime"
     try:
         recipe = Recipe(**{"target": widest_target, **options})
     except Error as refusal:
@@ -69,7 +71,7 @@ def is_symmetric(row: TableRow) -> bool:
         return False
     if row.block_size:
         return row.dtype == "int4"
-    return row.dtype == "int8" or row.format == "fp8"
+    return row.dtype == "int8" or row.encoding.has_float_levels
 
 
 def _format_overrides(table: Table, usual_format: str) -> list[dict[str, str]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from onnxq.errors import Error
-from onnxq.graph.quantizers import quantizer_formats
+from onnxq.graph.quantizers import model_encodings
 from onnxq.options.applicability import AFTER_PLANNING, BEFORE_PLANNING, Rule
 from onnxq.options.format_options import flag_for, has_fp16_layers, require_applicable
 from onnxq.options.job import Job, OpenScales
@@ -89,7 +89,7 @@ def _with_recorded(given: dict[str, Any], recorded: dict[str, Any]) -> dict[str,
 
 def _with_format_of_source(settings: Settings, job: Job, requested: dict[str, Any]) -> Settings:
     """The settings with the format of the source's own quantizers, if it has any."""
-    own = quantizer_formats(job.source)
+    own = [encoding.name for encoding in model_encodings(job.source) if encoding.is_supported]
     for name in own:
         require_runnable(settings.target, name)
     if not own or settings.format in own:
@@ -125,7 +125,6 @@ def _defaults_for(job: Job, settings: Settings, recipe: Recipe) -> dict[str, Any
         "max_float": max_float,
         "remainder": recipe.remainder or _default_remainder(job, settings),
         "weights": weights,
-        "output_mask": settings.output_mask or job.text_mask,
     }
 
 

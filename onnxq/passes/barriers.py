@@ -21,7 +21,7 @@ from onnxq.graph.body_constants import body_constants, is_blocked_in_body
 from onnxq.graph.ir import FLOAT16, Constant, Model, Node, Tensor, upstream_of
 from onnxq.graph.layers import COMMUTING_OPS, LAYER_OPS
 from onnxq.graph.linear import bias_add
-from onnxq.graph.quantizers import quantizer_format
+from onnxq.graph.quantizers import quantizer_encoding
 from onnxq.numerics import half
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.integer_format import INT32_BIAS
@@ -129,7 +129,8 @@ def _is_dropped_before_fp8(node: Node) -> bool:
         return False
     quantizers = _next_quantizers(node.outputs[0], (*_CARRYING_OPS, *_ACTIVATIONS, "Cast"))
     return any(
-        quantizer_format(quantizer) == "fp8" and quantizer.inputs[1].dtype != FLOAT16 for quantizer in quantizers
+        quantizer_encoding(quantizer).has_float_levels and quantizer.inputs[1].dtype != FLOAT16
+        for quantizer in quantizers
     )
 
 

@@ -20,7 +20,7 @@ from onnxq.passes.prepare.opset import convert_opset
 from onnxq.passes.prepare.spelling import write_kernel_shapes
 from onnxq.passes.prepare.widen import restore_bfloat16_interface, without_bfloat16
 from onnxq.results.summary import LayerSummary
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 from onnxq.runtime.support import find_types, unsupported_ops
 from onnxq.storage.metadata import read_metadata, write_metadata
 

@@ -18,7 +18,7 @@ from onnxq.numerics.arrays import Array
 from onnxq.numerics.histogram import FEW, Histogram, Statistics
 from onnxq.passes.plan import Plan
 from onnxq.passes.probe import Probe
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 
 SAME_VALUES = (*RESHAPES, "Transpose")
 """Ops whose output has the same values as their input, in another shape or order."""

@@ -9,7 +9,7 @@ from onnxq.graph.layers import RESHAPES
 from onnxq.graph.shapes import infer_shapes
 from onnxq.passes.overflow import has_half
 from onnxq.passes.prepare.widen import widen_half_precision
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 
 EXACT_OPS = (*RESHAPES, "Transpose", "DequantizeLinear")
 """Ops whose result is not rounded. Most only rearrange values. A GPU fuses a DQ, and never stores its result."""

@@ -7,8 +7,8 @@ from onnxq.data.batch import Batch
 from onnxq.graph.ir import Graph, Model, Tensor
 from onnxq.graph.taps import tap
 from onnxq.progress import bar
+from onnxq.runtime.ort_backends import Runtime
 from onnxq.runtime.parallel import Result, run_each
-from onnxq.runtime.session import Runtime
 
 
 class Probe:

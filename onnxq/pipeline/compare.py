@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onnxq.data.text import text_mask
 from onnxq.evaluation.compare import compare_models
 from onnxq.evaluation.criteria import Criteria
 from onnxq.evaluation.input_checks import with_inputs
@@ -52,7 +51,7 @@ def run_compare(
     # Open the samples. Looking for FP16 overflow takes a second pass over them.
     may_overflow = has_half(quantized)
     samples = open_samples(data, fp32, runtime, may_overflow, criteria.label_files)
-    mask = criteria.output_mask or text_mask(fp32, data)
+    mask = criteria.output_mask or samples.mask
     criteria = replace(criteria, output_mask=mask, state=tuple(samples.state.values()))
     example = samples.peek(1)[0]
 

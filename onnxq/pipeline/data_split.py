@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
 
 from onnxq.data.batch import Batch
-from onnxq.data.samples import FEW, Samples, Selection, spread
+from onnxq.data.samples import Samples, Selection, spread
 from onnxq.evaluation.criteria import Criteria
 from onnxq.evaluation.evaluator import Evaluator
 from onnxq.graph.ir import Model
@@ -36,6 +35,8 @@ class DataSplit:
     """The samples that the result is judged on. Of a stream that is read only once, it has just the first two."""
     tuning: Evaluator | None
     """For refinement. It never holds the evaluation samples, which so stay a fair test."""
+    mask: str | None
+    """The input that marks padding, as the user named it or the samples declare it."""
     executor: Executor
     files: list[Path]
     _spread_evaluators: dict[int, Evaluator] = field(default_factory=dict)
@@ -95,39 +96,44 @@ def split_data(source: Model, settings: Settings, request: Request, needs_held_o
     """
     source = runnable(source)
     runtime = request.executor.runtime
-    criteria = replace(request.criteria, output_mask=settings.output_mask, judged_outputs=settings.judge_output)
-    files = list(criteria.label_files)
-    has_eval_data = request.eval_data is not None
+    label_files = request.criteria.label_files
     is_refined = settings.refine != "none"
-    calibration = evaluation = checker = tuning = None
+    sets_aside = is_refined or settings.set_aside or (needs_held_out and request.eval_data is None)
+    samples = evaluation = None
     if request.data is not None:
-        sets_aside = is_refined or settings.set_aside or (needs_held_out and not has_eval_data)
         is_read_again = sets_aside or settings.all_tensors
-        samples = open_samples(request.data, source, runtime, is_read_again, criteria.label_files)
+        samples = open_samples(request.data, source, runtime, is_read_again, label_files)
+    if request.eval_data is not None:
+        evaluation = open_samples(request.eval_data, source, runtime, False, label_files)
+    opened = [one for one in (samples, evaluation) if one is not None]
+    declared_mask = next((one.mask for one in opened if one.mask), None)
+    mask = settings.output_mask or declared_mask
+    criteria = replace(request.criteria, output_mask=mask, judged_outputs=settings.judge_output)
+
+    calibration = checker = tuning = None
+    if samples is not None:
         criteria = _with_state_of(samples, criteria)
         judged, selection = _set_aside(samples) if sets_aside else _judged_in_place(samples)
         calibration = CalibrationData(samples, selection, request.executor)
-        files += samples.files
-        if is_refined or not has_eval_data:
+        if is_refined or evaluation is None:
             origin = "set aside" if selection.without else "calibration"
             # The labels and the user's metric belong to the evaluation samples, if there are any.
-            own_criteria = replace(criteria.only_mask(), task=criteria.task) if has_eval_data else criteria
+            own_criteria = criteria if evaluation is None else replace(criteria.only_mask(), task=criteria.task)
             checker = Evaluator.of(source, judged, runtime, own_criteria, origin)
             tuning = checker.only_sqnr()
-    if has_eval_data:
-        evaluation = open_samples(request.eval_data, source, runtime, False, criteria.label_files)
+    if evaluation is not None:
         criteria = _with_state_of(evaluation, criteria)
         checker = Evaluator.of(source, evaluation, runtime, criteria, "evaluation")
         criteria.require_label_count(evaluation)
-        files += evaluation.files
     return DataSplit(
         source=source,
         calibration=calibration,
         evaluation=evaluation,
         checker=checker,
         tuning=tuning,
+        mask=mask,
         executor=request.executor,
-        files=files,
+        files=[*label_files, *(path for one in opened for path in one.files)],
     )
 
 
@@ -149,11 +155,3 @@ def _judged_in_place(samples: Samples) -> tuple[Iterable[Batch], Selection]:
     """A few batches that judge and also calibrate, and the selection of everything."""
     judged = samples.few() if samples.can_repeat else samples.peek(2)
     return judged, Selection()
-
-
-def timing_batches(samples: Samples) -> list[Batch]:
-    """A few runs from all over the data, each of the batch size that the user asked for where the data allows it."""
-    size, total = samples.data.batch_size or 1, samples.run_count()
-    starts = spread(max(total // size, 1), FEW)
-    runs = [run for start in starts for run in range(start * size, (start + 1) * size)]
-    return list(islice(samples.batched(samples.selected(Selection(runs))), FEW))

@@ -19,9 +19,9 @@ from onnxq.passes.existing import existing_rows
 from onnxq.pipeline.data_split import DataSplit
 from onnxq.pipeline.preparation import PreparedModel
 from onnxq.pipeline.remainder import Remainder
-from onnxq.refine.rewriting import apply_rewrites
+from onnxq.refine.rewrites.applying import apply_rewrites
 from onnxq.results.findings import Finding
-from onnxq.runtime.session import highest_ir_version
+from onnxq.runtime.ort_versions import highest_ir_version
 from onnxq.storage.metadata import profile_entries, read_metadata, recorded_profile, write_metadata
 from onnxq.storage.statistics import SavedStatistics
 from onnxq.storage.table import Rewrite, Table, TableRow

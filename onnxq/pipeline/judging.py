@@ -5,23 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from onnxq.data.batch import Batch
-from onnxq.data.profile import DataProfile
-from onnxq.data.samples import Samples, Selection, spread
+from onnxq.data.samples import Selection, spread
 from onnxq.errors import BudgetNotMet
 from onnxq.evaluation.evaluator import Evaluator
 from onnxq.evaluation.gates import Gates, without_task
-from onnxq.evaluation.input_checks import input_warnings
+from onnxq.evaluation.input_checks import with_inputs
 from onnxq.evaluation.second_opinion import growing_opinions, with_second_opinion
 from onnxq.evaluation.stress import StressSource
-from onnxq.evaluation.tasks.base import Task
-from onnxq.evaluation.verdict import LEAST_SAMPLES, with_verdict
+from onnxq.evaluation.verdict import needs_more_samples, with_verdict
 from onnxq.graph.ir import Model
-from onnxq.graph.quantizers import quantizer_formats
+from onnxq.graph.quantizers import model_encodings
 from onnxq.passes.overflow import overflowing_tensors
 from onnxq.pipeline.data_split import DataSplit
 from onnxq.results.comparison import Comparison
-from onnxq.runtime.session import Runtime
 from onnxq.search.budget import require_enough_samples
 
 MOST_MEASURED_RUNS = 1024
@@ -64,7 +60,7 @@ class Judges:
         second = self.confirming
         if second is None and self.is_small_job:
             second = _second_opinion(self.split, evaluator, _CONFIRMING_RUNS)
-        is_unfitted = evaluator.origin == "calibration" and not quantizer_formats(model)
+        is_unfitted = evaluator.origin == "calibration" and not model_encodings(model)
         if second is not None and is_unfitted and evaluator.criteria.metric is None:
             return second.score(model)  # plain FP16 is fitted to no sample, so all of them judge
         result = evaluator.score(model)
@@ -77,14 +73,17 @@ class Judges:
 
     def _with_enough_samples(self, first: Comparison, model: Model) -> Comparison:
         """The result with more and more of the calibration data, for as long as that may change its verdict."""
-        if not self.split.can_reread or not _needs_more(first, self.evaluator, self.split.sets_aside):
+        if not self.split.can_reread or not self._needs_more(first):
             return first
         step = max(sum(1 for _ in self.evaluator.runs), _LEAST_GROWING_STEP)
         result = first
         for result in growing_opinions(first, model, self._growing(), step):
-            if not _needs_more(result, self.evaluator, self.split.sets_aside):
+            if not self._needs_more(result):
                 break
         return result
+
+    def _needs_more(self, result: Comparison) -> bool:
+        return needs_more_samples(result, self.evaluator.task, sets_aside=self.split.sets_aside)
 
     def _growing(self) -> Evaluator:
         """A second opinion that costs only as far as it is read. Each stretch of it is from all over the data."""
@@ -130,7 +129,7 @@ def judges_for(split: DataSplit, gates: Gates, multiply_adds: Mapping[str, float
 
 def _with_stress(evaluator: Evaluator, split: DataSplit) -> Evaluator:
     """With the made-up samples that the lower bound on SQNR needs. Images are bounded, and steps cannot be mixed."""
-    if any(samples.holds_images or samples.state for samples in split.sources):
+    if any(samples.kind == "images" or samples.state for samples in split.sources):
         return evaluator
     if split.can_reread and split.evaluation is None:
         batches = split.spread_batches(_MOST_STRESSED_RUNS)
@@ -167,36 +166,3 @@ def _second_opinion(split: DataSplit, first: Evaluator, most_runs: int) -> Evalu
     if wider is None:
         return None
     return replace(wider, criteria=replace(first.criteria, metric=None), task=first.task, stress=first.stress)
-
-
-def _needs_more(result: Comparison, evaluator: Evaluator, sets_aside: bool) -> bool:
-    """Whether the samples gave the task no score, or more may well show that it is good, or that it is not bad."""
-    task = result.task
-    if task is None:
-        return isinstance(evaluator.task, Task) and not result.confirming_samples
-    if task.is_vague and task.score < task.bad_under:
-        return True
-    is_promising = task.score >= task.good_from or task.high >= (task.good_from + 100) / 2
-    is_unproven = task.low < task.good_from or task.samples < LEAST_SAMPLES
-    return sets_aside and is_unproven and is_promising
-
-
-def with_inputs(
-    result: Comparison, fp32: Model, sources: Sequence[Samples], example: Batch, runtime: Runtime
-) -> Comparison:
-    """The result with the range of each input, and with whatever looks wrong in the samples."""
-    profile, warnings = DataProfile(), list[str]()
-    for samples in sources:
-        profile.merge(samples.profile)
-        warnings += input_warnings(fp32, samples, example, runtime)
-    notes = list(dict.fromkeys(note for samples in sources for note in samples.notes))
-    if cut := sum(samples.cut_texts for samples in sources):
-        notes.append(f"{cut} text(s) were too long, and were cut. --max-tokens sets the limit")
-    if state := [f"{name} from {output}" for samples in sources[:1] for name, output in samples.state.items()]:
-        more = f" and {len(state) - 1} more" if state[1:] else ""
-        notes.append(
-            f"State: {state[0]}{more}. A sample is a sequence from an empty state, and each model feeds its own"
-        )
-    return replace(
-        result, notes=notes, input_ranges=profile.ranges, warnings=[*dict.fromkeys(warnings), *result.warnings]
-    )

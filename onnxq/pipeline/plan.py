@@ -11,7 +11,7 @@ from onnxq.passes.plan.selection import user_choices
 from onnxq.pipeline.planning import prepare_and_plan
 from onnxq.pipeline.summary import layer_summaries
 from onnxq.results.summary import PlanResult, QuantizerSummary
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 from onnxq.runtime.support import unsupported_ops
 from onnxq.targets import target_named
 
@@ -19,7 +19,7 @@ from onnxq.targets import target_named
 def describe_plan(source: Model, recipe: Recipe) -> PlanResult:
     """The layers and quantizers that the recipe would give."""
     options = resolve(recipe, Job(command="plan", source=source, has_data=True))
-    planning = prepare_and_plan(Cut(source, source), options, evaluator=None)
+    planning = prepare_and_plan(Cut(source, source), options, split=None)
     planned = planning.planned
     settings = planned.settings
     plan = planned.keeping_float(user_choices(planned.model, settings).reverted).plan

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from onnxq.errors import Error, quoted
-from onnxq.evaluation.evaluator import Evaluator
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import INTEGER_LAYERS, layers_of
 from onnxq.options.resolve import Resolved
@@ -14,6 +13,7 @@ from onnxq.passes.existing import existing_scales
 from onnxq.passes.plan import make_plan, require_effect
 from onnxq.passes.plan.selection import user_choices
 from onnxq.passes.solve import FrozenScales
+from onnxq.pipeline.data_split import DataSplit
 from onnxq.pipeline.preparation import PreparedModel, prepare_verified
 from onnxq.pipeline.saved_scales import plan_from_table
 from onnxq.pipeline.unused_options import without_unused
@@ -33,11 +33,15 @@ class Planning:
     warnings: list[str]
 
 
-def prepare_and_plan(cut: Cut, options: Resolved, evaluator: Evaluator | None) -> Planning:
-    """Prepare and plan the front of a cut. With an evaluator, the prepared model is checked against the source."""
+def prepare_and_plan(cut: Cut, options: Resolved, split: DataSplit | None) -> Planning:
+    """Prepare and plan the front of a cut. With samples, the prepared model is checked against the source."""
     if options.job.command != "plan":
         _require_float_layers(cut.front, options.settings)
     settings, unreached = cut.settings_for_front(options.settings)
+    evaluator = None
+    if split is not None:
+        evaluator = split.checker
+        settings = replace(settings, output_mask=split.mask)  # so that the scale table records it
     prepared = prepare_verified(cut.front, settings, evaluator)
     planned = _plan(prepared, options.job.table)
     options = without_unused(replace(options, settings=settings), planned)

@@ -51,7 +51,7 @@ def quantize(request: Request) -> Outcome:
     require_provable(request.gates, split)
 
     # Choose the layers to quantize, and then their scales.
-    planning = prepare_and_plan(cut, options, split.checker)
+    planning = prepare_and_plan(cut, options, split)
     prepared = planning.prepared
     calibrated, trials = calibrate(planning.planned, prepared, split, request)
     judges = judges_for(split, request.gates, prepared.multiply_adds)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from onnxq.data.text import text_mask
 from onnxq.evaluation.criteria import Criteria
 from onnxq.evaluation.gates import Gates
 from onnxq.graph.ir import Model
@@ -57,5 +56,4 @@ def job_of(request: Request, cut: Cut, command: Literal["quantize", "sensitivity
         has_stats=request.stats is not None,
         has_budget=bool(request.gates),
         table=request.table,
-        text_mask=text_mask(cut.front, request.data, request.eval_data),
     )

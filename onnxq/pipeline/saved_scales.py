@@ -18,7 +18,7 @@ from onnxq.passes.existing import existing_scales
 from onnxq.passes.plan import Plan, make_plan
 from onnxq.passes.solve import FrozenScales
 from onnxq.pipeline.table_rows import activation_scales, embedding_rows, weight_scales
-from onnxq.refine.rewriting import apply_rewrites
+from onnxq.refine.rewrites.applying import apply_rewrites
 from onnxq.storage.metadata import ChannelTransform
 from onnxq.storage.table import Table, TableRow
 

@@ -44,7 +44,7 @@ def sensitivity(request: Request, rank_by: str) -> Ranking:
     if rank_by == "score":
         require_task("--rank-by score", split)
 
-    planning = prepare_and_plan(cut, options, split.checker)
+    planning = prepare_and_plan(cut, options, split)
     prepared = planning.prepared
     calibrated, _ = calibrate(planning.planned, prepared, split, request)
     candidate = with_reverted_layers(calibrated, prepared)

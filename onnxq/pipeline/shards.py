@@ -25,7 +25,7 @@ from onnxq.pipeline.all_tensors import source_histograms
 from onnxq.pipeline.preparation import prepare_verified
 from onnxq.runtime.executor import CalibrationData, Executor
 from onnxq.runtime.opening import open_samples
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 from onnxq.storage.fingerprints import fingerprint, structure_fingerprint
 from onnxq.storage.statistics import SavedStatistics, Shard
 

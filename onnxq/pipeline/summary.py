@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from onnxq.graph.ir import FLOAT16, Model
-from onnxq.graph.layers import as_layer
+from onnxq.graph.layers import LAYER_OPS, as_layer
 from onnxq.graph.linear import channel_counts
+from onnxq.graph.quantizers import layer_encoding
 from onnxq.graph.rotation import KERNELS_PER_ROTATION
 from onnxq.graph.save import file_size
 from onnxq.passes.boundary import Cut
@@ -74,12 +75,13 @@ def layer_summaries(
 ) -> list[LayerSummary]:
     """Each layer as the plan has it. Only the `finished` model shows which of those meant for FP16 became so."""
     in_half = None if finished is None else _nodes_in_half(finished)
+    foreign = {} if finished is None else _foreign_formats(finished)
     summaries = []
     for layer in plan.layers:
         reason = layer.float_reason
         if reason == LEFT_FOR_FP16:
             reason = None if in_half is None or layer.name in in_half else UNSAFE_IN_FP16
-        layer_format = None if reason else layer.format
+        layer_format = None if reason else foreign.get(layer.name, layer.format)
         summaries.append(
             LayerSummary(
                 layer.name,
@@ -92,6 +94,12 @@ def layer_summaries(
             )
         )
     return summaries
+
+
+def _foreign_formats(model: Model) -> dict[str, str]:
+    """The layers that came with quantizers of no format of onnxq's, each with its type, such as int16."""
+    encodings = {node.name: layer_encoding(node) for node in model.nodes() if node.kind in LAYER_OPS}
+    return {name: encoding.name for name, encoding in encodings.items() if encoding and not encoding.is_supported}
 
 
 def _nodes_in_half(model: Model) -> set[str]:

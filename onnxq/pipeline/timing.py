@@ -9,12 +9,12 @@ from onnxq.errors import BudgetNotMet, Error
 from onnxq.graph.ir import Model
 from onnxq.options.settings import Settings
 from onnxq.passes.candidate import Candidate
-from onnxq.pipeline.data_split import timing_batches
 from onnxq.pipeline.finishing import Finisher
 from onnxq.pipeline.judging import Judges
 from onnxq.results.speed import Speed
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 from onnxq.search.tuning import LEAST_SPEEDUP, tune
+from onnxq.speed.batches import timing_batches
 from onnxq.speed.stopwatch import Stopwatch
 from onnxq.targets import target_named
 

@@ -8,6 +8,5 @@ trials.py        scoring a candidate at the model's outputs
 techniques/      one file for each technique: its constants, its step and its arithmetic
 measurements.py  the passes over the data, each made once
 measuring/       what those passes collect, and each layer's harm at the outputs
-rewrites/        where a rewrite can go, and which one gives the least noise there
-rewriting.py     applying rewrites to a model
+rewrites/        where a rewrite can go, which one gives the least noise there, and applying it to a model
 """

@@ -11,11 +11,12 @@ from onnxq.passes.candidate import Candidate, PlannedModel
 from onnxq.passes.collect import watched_by
 from onnxq.refine.measuring.black_frame import black_frame, inner_values, is_within_reach, make_room
 from onnxq.refine.measuring.layer_inputs import ChannelLayout, channel_layouts
-from onnxq.refine.measuring.relevance import Relevance, padding_mask, single_tokens
+from onnxq.refine.measuring.relevance import Relevance, single_tokens
 from onnxq.refine.measuring.statistics import RefinementStatistics, StatisticsRequest, collect_for_refinement
 from onnxq.refine.rewrites.choice import RewriteChoice, row_regions
 from onnxq.refine.rewrites.regions import Region, rewritable_regions
 from onnxq.runtime.executor import CalibrationData
+from onnxq.runtime.padding import mask_of_ignored_padding
 
 _MASK_EXAMPLES = 64  # they are held in memory, and one recording may have any number of steps
 
@@ -29,7 +30,7 @@ class Measurements:
         self._mask = evaluator.criteria.output_mask
         if self._mask is None:
             examples = list(islice(evaluator.batches(), _MASK_EXAMPLES))
-            self._mask = padding_mask(planned.model, examples, evaluator.runtime)
+            self._mask = mask_of_ignored_padding(planned.model, examples, evaluator.runtime)
         self._latest_model: Model | None = None
         self._latest_inputs: RefinementStatistics | None = None
         self._black_frame: Batch | None = None
@@ -79,7 +80,7 @@ class Measurements:
     ) -> None:
         """Widen the measured ranges for a black frame. The first pass decides whether to, for all the passes."""
         if request.is_first and planned.plan.sites:
-            self._black_frame = black_frame(next(self._evaluator.batches()), self._data.samples.profile.ranges)
+            self._black_frame = black_frame(next(self._evaluator.batches()), self._data.samples)
         if self._black_frame is None:
             return
         values = inner_values(planned.model, watched_by(planned.plan), self._black_frame, self._evaluator.runtime)

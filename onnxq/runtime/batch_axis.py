@@ -15,7 +15,7 @@ from onnxq.graph.layers import RECURRENT_OPS
 from onnxq.graph.shapes import inferred_types
 from onnxq.graph.taps import tap, tap_shape
 from onnxq.numerics.arrays import Array
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 
 Feed = dict[str, Any]
 

@@ -17,7 +17,7 @@ from onnxq.errors import Error
 from onnxq.graph.ir import Model
 from onnxq.graph.state import named_state
 from onnxq.runtime.batch_axis import rows_are_samples
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 from onnxq.runtime.stepping import SteppedSamples
 
 

@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from onnxq.files import PathLike
 from onnxq.graph.ir import FLOAT16, Model, Node
-from onnxq.graph.quantizers import quantizer_formats
+from onnxq.graph.quantizers import model_encodings
 from onnxq.runtime.ort_session import LoadedSection, Session, sections_of
 from onnxq.runtime.ort_setup import CPU, CUDA, EXACT_OPTION, SessionSetup, provider_named
 from onnxq.runtime.ort_versions import rounds_half_precision
@@ -74,7 +74,7 @@ def _default_setup(runtime: Runtime) -> SessionSetup:
 
 def _load_exact(section: Model, setup: SessionSetup, label: str) -> LoadedSection:
     """Load a section, and work around the two cases in which onnxruntime still departs from the spec."""
-    if "fp8" in quantizer_formats(section):
+    if any(encoding.has_float_levels for encoding in model_encodings(section)):
         setup = replace(setup, disabled_optimizers=_WRONG_FOR_FP8)
     if _half_quantizers(section) and not rounds_half_precision():
         section = _with_wide_quantizers(section)

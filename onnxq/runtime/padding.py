@@ -15,8 +15,8 @@ from onnxq.data.guessing import possible_masks
 from onnxq.errors import Error
 from onnxq.graph.ir import Model
 from onnxq.numerics.arrays import Array
+from onnxq.runtime.ort_backends import Runtime
 from onnxq.runtime.runner import Runner
-from onnxq.runtime.session import Runtime
 
 _TRIED_BATCHES = 3
 

@@ -22,8 +22,8 @@ from onnxq.data.streams import stream_steps
 from onnxq.errors import Error, quoted
 from onnxq.graph.ir import Model, Tensor
 from onnxq.numerics.arrays import Array
+from onnxq.runtime.ort_backends import Runtime
 from onnxq.runtime.runner import Runner
-from onnxq.runtime.session import Runtime
 
 
 class SteppedSamples(Samples):

@@ -16,7 +16,7 @@ from onnxq.passes.solve import Solution
 from onnxq.results.comparison import Comparison
 from onnxq.results.sensitivity import LayerSensitivity, Sensitivity
 from onnxq.runtime.executor import Executor
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 from onnxq.search.layer_errors import own_errors
 from onnxq.search.single_layer_runs import SingleLayerRuns
 

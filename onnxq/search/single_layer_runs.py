@@ -16,8 +16,8 @@ from onnxq.passes.emit import emit
 from onnxq.passes.layer_groups import LayerGroup
 from onnxq.passes.solve import Solution
 from onnxq.progress import bar
+from onnxq.runtime.ort_backends import Runtime
 from onnxq.runtime.parallel import map_in_threads, plan_threads
-from onnxq.runtime.session import Runtime
 
 
 class SingleLayerRuns:

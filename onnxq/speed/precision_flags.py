@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from onnxq.data.samples import Samples
+from onnxq.graph.encodings import INT8_ENCODING
 from onnxq.graph.ir import Model, Node
-from onnxq.graph.quantizers import quantizer_formats
+from onnxq.graph.quantizers import model_encodings
 from onnxq.graph.recurrent import shield_recurrent_ops
 from onnxq.options.settings import default_settings
 from onnxq.passes.collect import collect
@@ -26,7 +27,7 @@ def quantized_flags(model: Model, version: Version) -> list[str]:
     sets_own_types = (
         has_half(model)
         or read_metadata(model).get("target") == "tensorrt"
-        or any(name != "int8" for name in quantizer_formats(model))
+        or any(encoding != INT8_ENCODING for encoding in model_encodings(model))
     )
     first_strong_version = _FIRST_STRONGLY_TYPED if sets_own_types else _FIRST_ONLY_STRONGLY_TYPED
     return [STRONGLY_TYPED] if version >= first_strong_version else ["--int8", "--fp16"]

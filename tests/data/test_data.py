@@ -15,7 +15,7 @@ from PIL import Image
 import onnxq
 from onnxq.graph.load import load
 from onnxq.runtime.opening import open_samples
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 from tests.helpers import PLAIN, cli, error_db, inner_values, quantize, scales
 from tests.nets import F32, Net, cnn, mlp, normal, sentences, transformer
 

@@ -14,8 +14,8 @@ from onnxq.data.batch import Batch, RawFeed
 from onnxq.data.guessing import possible_images, possible_masks
 from onnxq.graph.load import load
 from onnxq.runtime.opening import open_samples
+from onnxq.runtime.ort_backends import Runtime
 from onnxq.runtime.padding import mask_of_ignored_padding
-from onnxq.runtime.session import Runtime
 from tests.data.test_text import encoder, texts
 from tests.nets import F32, Net, lines, normal, write_tokenizer
 

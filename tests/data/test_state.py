@@ -13,7 +13,7 @@ import onnxq
 from onnxq.data.samples import Selection
 from onnxq.graph.load import load
 from onnxq.runtime.opening import open_samples
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 from tests.helpers import PLAIN, cli, constants, named, quantize, scales, session, spread_db, with_constants
 from tests.nets import F32, Net, lines, normal, value, word_rows, write_tokenizer
 

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 import onnxq
 from onnxq.graph.load import load
 from onnxq.runtime.opening import open_samples
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 from tests.helpers import cli, quantize, run, scales, sqnr, with_constants
 from tests.nets import Net, lines, word_rows, write_tokenizer
 

@@ -14,7 +14,7 @@ from onnxq.data.text.files import read_records
 from onnxq.data.text.records import TextColumns
 from onnxq.graph.load import load
 from onnxq.runtime.opening import open_samples
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 from tests.data.test_text import assert_as_the_library, encoder, feeds, last_token_model, texts
 from tests.helpers import cli
 from tests.nets import lines, write_tokenizer

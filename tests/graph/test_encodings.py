@@ -112,3 +112,17 @@ def test_a_16_bit_model_can_be_compared_stripped_and_read_out():
     assert (document["version"], [row.format for row in table.rows]) == (1, ["int16", "int16"])
     with pytest.raises(onnxq.Error, match="got INT16 scales"):
         export_table(table, "tensorrt-cache")
+
+
+def test_quantize_keeps_quantizers_of_another_type_and_names_them():
+    source, data = product(np.int16, np.int16), normal(16, 32)
+    result = onnxq.quantize(source, data, onnxq.Recipe(target="onnxruntime"))
+    assert [(layer.format, layer.int8) for layer in result.summary.layers] == [("int16", False)]
+    assert error_db(source, result, data) > 100
+
+
+def test_a_table_of_another_type_is_refused():
+    with pytest.raises(onnxq.Error, match=r"got int16 quantizers, expected .* no --scales"):
+        onnxq.quantize(
+            product(), None, onnxq.Recipe(target="onnxruntime"), scales=onnxq.table(product(np.int16, np.int16))
+        )

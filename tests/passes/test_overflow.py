@@ -10,7 +10,7 @@ from onnx import TensorProto, numpy_helper
 from onnxq.data.batch import Batch
 from onnxq.graph.load import load
 from onnxq.passes.overflow import overflowing_tensors
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 from tests.helpers import quantize, run
 from tests.nets import F32, Net, mlp, normal, value
 

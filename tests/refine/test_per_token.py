@@ -16,7 +16,7 @@ from onnxq.graph.load import load
 from onnxq.graph.to_proto import to_proto
 from onnxq.passes.prepare import prepare
 from onnxq.passes.strip import strip_quantizers
-from onnxq.refine.rewriting import apply_rewrites
+from onnxq.refine.rewrites.applying import apply_rewrites
 from onnxq.storage.table import Rewrite
 from tests.helpers import constants, error_db, float_layers, inner_values, named, ops, quantize, rows, run, sqnr
 from tests.nets import F32, TOKENS, WIDTH, Net, feed_forward, normal, spiky_tokens, uneven_tokens

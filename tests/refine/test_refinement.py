@@ -7,7 +7,7 @@ from onnxq.graph.load import load
 from onnxq.graph.to_proto import to_proto
 from onnxq.options.recipe import Recipe
 from onnxq.passes.prepare import prepare
-from onnxq.refine.rewriting import apply_rewrites
+from onnxq.refine.rewrites.applying import apply_rewrites
 from onnxq.storage.table import table_of
 from tests.helpers import error_db, ops, quantize, run, scales, sqnr
 from tests.nets import F32, Net, cnn, mlp, normal, sentences, transformer

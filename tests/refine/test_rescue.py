@@ -11,7 +11,8 @@ from onnxq.passes.perturb import InputError
 from onnxq.passes.plan import Site
 from onnxq.refine.measuring.harm import HarmMeter
 from onnxq.runtime.opening import open_samples
-from onnxq.runtime.session import Runtime, Session
+from onnxq.runtime.ort_backends import Runtime
+from onnxq.runtime.ort_session import Session
 from tests.helpers import error_db, float_layers, quantize
 from tests.nets import F32, Net, cnn, normal
 

@@ -12,7 +12,7 @@ from onnxq.data.fitting import input_values
 from onnxq.data.layout import SampleLayout
 from onnxq.graph.load import load
 from onnxq.runtime.batch_axis import rows_are_samples
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 from tests.helpers import PLAIN, inner_values, quantize, run, scales
 from tests.nets import F32, Net, mlp, normal, sentences, transformer, value
 

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -9,7 +10,6 @@ import pytest
 
 from onnxq.graph.layers import layers_of
 from onnxq.graph.quantizers import dequantizer_of
-from onnxq.runtime.session import Session
 from onnxq.speed import stopwatch as speed
 from tests.helpers import cli
 from tests.nets import mlp, normal
@@ -24,12 +24,12 @@ def slow_in_int8(folder, monkeypatch):
     np.save("d.npy", normal(32, 32))
     slow = set()
 
-    class Clocked(Session):
-        def __init__(self, model, *arguments, **options):
+    class Clocked:
+        def __init__(self, model):
             int8 = {x.node.name for x in layers_of(model) if dequantizer_of(x.node.inputs[1])}
             self.milliseconds = 2 * len(layers_of(model)) - len(int8) + 4 * len(int8 & slow)
 
-    monkeypatch.setattr(speed, "Session", Clocked)
+    monkeypatch.setattr(speed, "PlainBackend", lambda *_, **__: SimpleNamespace(open=Clocked))
     monkeypatch.setattr(speed, "_milliseconds", lambda session, _: session.milliseconds)
     return slow
 

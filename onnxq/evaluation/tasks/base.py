@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from typing_extensions import Self
 
+from onnxq.data.guessing import possible_masks
 from onnxq.graph.ir import Model, Node, Tensor
 from onnxq.graph.layers import REARRANGING_OPS, is_constant
 from onnxq.numerics.arrays import Array
@@ -51,14 +52,14 @@ class Evidence:
     def values(self, name: str) -> list[Array]:
         return [example.outputs[name] for example in self.examples]
 
-    def padding_input(self, output: str) -> str | None:
+    def mask_covering(self, output: str) -> str | None:
         """The input that looks like the mask of an output's tokens. Token types are 0s and 1s too, with fewer 1s."""
         if self.outputs[output].ndim != 3:
             return None
         ones = {}
-        for name in self.examples[0].feed:
+        for name in possible_masks([example.feed for example in self.examples]):
             pairs = [(example.feed[name], example.outputs[output].shape[1]) for example in self.examples]
-            if all(_is_mask(values) and _covers(values, tokens) for values, tokens in pairs):
+            if all(values.any() and _covers(values, tokens) for values, tokens in pairs):
                 ones[name] = sum(np.count_nonzero(values) for values, _ in pairs)
         return max(ones, key=ones.__getitem__, default=None)
 
@@ -159,9 +160,3 @@ def are_probabilities(arrays: Iterable[Array]) -> bool:
 
 def _covers(mask: Array, tokens: int) -> bool:
     return mask.ndim == 2 and len(mask) == 1 and mask.shape[1] >= tokens
-
-
-def _is_mask(values: Any) -> bool:
-    if not isinstance(values, np.ndarray) or values.ndim != 2:
-        return False
-    return bool(values.any() and np.isin(values, (0, 1)).all())

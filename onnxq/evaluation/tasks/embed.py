@@ -46,7 +46,7 @@ class Embed(Task):
         return [self.output]
 
     def padding_input(self, evidence: Evidence) -> str | None:
-        return evidence.padding_input(self.output)
+        return evidence.mask_covering(self.output)
 
     def scorer(self) -> Scorer:
         return _Neighbours(self)

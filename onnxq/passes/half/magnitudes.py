@@ -8,17 +8,14 @@ import math
 from collections.abc import Mapping, Sequence
 
 from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
-from onnxq.graph.quantizers import quantizer_format
+from onnxq.graph.quantizers import quantizer_encoding
 from onnxq.numerics import half
 from onnxq.numerics.arrays import largest_magnitude
-from onnxq.numerics.float8_format import E4M3
 from onnxq.passes.collect import SAME_VALUES
 from onnxq.passes.half.ops import MOVING_OPS
 
 LEAST_MAGNITUDE = 2.0**-12  # FP16's smallest step is then still 1/4096 of the range
 _HEADROOM = 4  # for inputs larger than any that calibration saw
-_LARGEST_LEVELS = {"fp8": E4M3.high, "int4": 8}
-_LARGEST_INT8_LEVEL = 128
 _SPREADING_MASKS = (*MOVING_OPS, "Add", "Sub", "Mul", "Cast")
 
 
@@ -29,7 +26,7 @@ def tensor_magnitudes(model: Model, measured: Mapping[str, float]) -> dict[Tenso
     for node in nodes:
         result = node.outputs[0]
         if node.kind == "DequantizeLinear":
-            largest_level = _LARGEST_LEVELS.get(quantizer_format(node), _LARGEST_INT8_LEVEL)
+            largest_level = quantizer_encoding(node).largest_level
             known[result] = largest_level * float(node.inputs[1].values.max())
         elif node.kind in SAME_VALUES and node.inputs[0] in known:
             known[result] = known[node.inputs[0]]

@@ -17,7 +17,7 @@ from onnxq.graph.shapes import infer_shapes
 from onnxq.passes.collect import SAME_VALUES
 from onnxq.passes.overflow.masks import harmless_masks
 from onnxq.passes.overflow.ranges import ROUNDS_TO_INFINITY, Range, measure_ranges, run_time_tensors
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 
 _EXPLOSIVE = ("Exp", "Pow", "Sinh", "Cosh", "ReduceProd")
 """These can pass FP32's range too, from inputs that FP16 holds."""

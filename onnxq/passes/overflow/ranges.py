@@ -15,8 +15,8 @@ from onnxq.numerics.arrays import Array, largest_magnitude
 from onnxq.passes.collect import SAME_VALUES
 from onnxq.passes.prepare.widen import widen_half_precision
 from onnxq.progress import bar
+from onnxq.runtime.ort_backends import Runtime
 from onnxq.runtime.runner import Runner
-from onnxq.runtime.session import Runtime
 
 ROUNDS_TO_INFINITY = 65520.0  # half a step past FP16's largest number
 _BOUNDED = ("Sigmoid", "HardSigmoid", "Tanh", "Erf", "Softmax")

@@ -3,9 +3,10 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from onnxq.errors import Error, quoted
+from onnxq.graph.encodings import INT8_ENCODING
 from onnxq.graph.ir import Node
 from onnxq.graph.layers import LAYER_OPS, Layer, as_layer
-from onnxq.graph.quantizers import dequantizer_of, quantizer_format
+from onnxq.graph.quantizers import dequantizer_of, quantizer_encoding
 from onnxq.options.settings import Settings
 from onnxq.passes.plan.selection import UserChoices
 from onnxq.targets import target_named
@@ -35,7 +36,11 @@ def _format_for(layer: Layer, wanted: str, target: Target) -> LayerFormat:
         # If the source quantizes the input for another reader, this layer will share that scale.
         for index in layer.data_indices:
             existing += [node for node in layer.node.inputs[index].readers if node.op == "QuantizeLinear"]
-    name = quantizer_format(existing[-1]) if existing else wanted
+    name = wanted
+    if existing:
+        encoding = quantizer_encoding(existing[-1])
+        # A layer with quantizers of another type, such as int16, keeps them, and is completed by INT8's rules.
+        name = encoding.name if encoding.is_supported else INT8_ENCODING.name
     return target.formats[name]
 
 

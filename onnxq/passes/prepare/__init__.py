@@ -24,7 +24,7 @@ from onnxq.passes.prepare.padding import fold_padding
 from onnxq.passes.prepare.quantizers import normalize_quantizers
 from onnxq.passes.prepare.spelling import leave_out_empty_inputs, write_cast_likes_as_casts, write_kernel_shapes
 from onnxq.passes.prepare.widen import widen_half_precision, without_bfloat16
-from onnxq.runtime.session import highest_opset
+from onnxq.runtime.ort_versions import highest_opset
 from onnxq.targets import target_named
 
 _OLDEST_RUNNABLE_OPSET = 7

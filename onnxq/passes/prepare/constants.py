@@ -16,7 +16,7 @@ from onnxq.errors import Error
 from onnxq.graph.ir import Constant, Model, Node, Tensor, redirect
 from onnxq.graph.layers import LAYER_OPS, QUANTIZER_OPS, RANDOM_OPS
 from onnxq.numerics.arrays import Array
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 
 _NEVER_FOLDED = (*RANDOM_OPS, *QUANTIZER_OPS, "Dropout", "Constant")
 _FREE_GROWTH_BYTES = 1 << 16

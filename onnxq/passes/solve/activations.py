@@ -85,8 +85,7 @@ def group_scale(
 
 def _calibrated_range(histogram: Histogram, method: str, number_format: NumberFormat, settings: Settings) -> _Range:
     """The range that a tensor had, clipped at the method's threshold."""
-    as_tvm = settings.kl_variant == "tvm"
-    limit = threshold(histogram, method, number_format, settings.percentile, as_tvm)
+    limit = threshold(histogram, method, number_format, settings.percentile, tvm=settings.kl_variant == "tvm")
     return _Range(max(histogram.low, -limit), min(histogram.high, limit))
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxq.data.batch import Batch
+from onnxq.data.samples import Samples
 from onnxq.errors import Error
 from onnxq.graph.ir import Model
 from onnxq.numerics.arrays import Array, largest_magnitude
@@ -17,19 +18,16 @@ from onnxq.numerics.channels import ChannelStatistics
 from onnxq.passes.collect import StatisticsProbe, Watched
 from onnxq.refine.measuring.layer_inputs import ONE_CHANNEL, ChannelLayout
 from onnxq.refine.measuring.statistics import RefinementStatistics
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 
-_COLOUR_CHANNELS = (1, 3, 4)
 _MOST_WIDENING = 4  # a frame that goes further, as through a logarithm, would cost all other samples too much
 
 
-def black_frame(batch: Batch, input_ranges: Mapping[str, tuple[float, float]]) -> Batch | None:
+def black_frame(batch: Batch, samples: Samples) -> Batch | None:
     """The batch with its images set to zero, or None if it has none. Zero is black only if no value is negative."""
-    black = {}
-    for name, values in batch.feed.items():
-        is_never_negative = name in input_ranges and input_ranges[name][0] >= 0
-        if _is_image(values) and is_never_negative:
-            black[name] = np.zeros_like(values)
+    ranges = samples.profile.ranges
+    never_negative = [name for name in samples.image_inputs(batch) if name in ranges and ranges[name][0] >= 0]
+    black = {name: np.zeros_like(batch.feed[name]) for name in never_negative}
     return replace(batch, feed=batch.feed | black) if black else None
 
 
@@ -63,9 +61,3 @@ def make_room(
         peaks = ChannelStatistics.of(by_channel, with_moments=False).peaks
         if peaks.shape[2] == channels.peaks.shape[2]:
             channels.peaks = np.maximum(channels.peaks, peaks)
-
-
-def _is_image(values: object) -> bool:
-    if not isinstance(values, np.ndarray) or values.dtype.kind not in "fu" or values.ndim < 4:
-        return False
-    return any(values.shape[axis] in _COLOUR_CHANNELS for axis in (1, -3, -1))

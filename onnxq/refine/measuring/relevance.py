@@ -1,20 +1,14 @@
 """Which positions of a tensor reach the outputs. The others should not decide its range."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from onnxq.data.batch import Batch
-from onnxq.errors import Error
 from onnxq.graph.ir import Constant, Model, Node, Tensor
 from onnxq.numerics.arrays import Array
-from onnxq.runtime.runner import Runner
-from onnxq.runtime.session import Runtime
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Neg", "Abs", "Max")
 _ELEMENTWISE = (*_ARITHMETIC, "Erf", "Tanh", "Sigmoid", "Relu", "LeakyRelu", "Gelu", "Cast")
-_TRIED_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -79,55 +73,3 @@ def _keeps_tokens_apart(node: Node) -> bool:
         weight = node.constant(1)
         return weight is not None and weight.ndim == 2
     return node.kind in _ELEMENTWISE
-
-
-def padding_mask(model: Model, batches: Iterable[Batch], runtime: Runtime) -> str | None:
-    """An input of 0s and 1s such that the outputs stay the same whatever the other inputs hold where it is 0."""
-    if len(model.graph.inputs) < 2:
-        return None
-    runner = None
-    for tensor in model.graph.inputs:
-        if tensor.rank not in (2, None) or tensor.dtype is None:
-            continue
-        padded = [batch for batch in batches if _looks_like_mask(batch.feed[tensor.name])]
-        if not padded:
-            continue
-        runner = runner or runtime.open(model, optimized=False)
-        if all(_ignores_padding(runner, batch, tensor.name) for batch in padded[:_TRIED_RUNS]):
-            return tensor.name
-    return None
-
-
-def _looks_like_mask(values: Array) -> bool:
-    return values.ndim == 2 and np.array_equal(np.unique(values), (0, 1))
-
-
-def _ignores_padding(runner: Runner, batch: Batch, mask_name: str) -> bool:
-    """Whether the float outputs stay the same when the padding is overwritten."""
-    changed = _with_other_padding(batch, mask_name)
-    try:
-        before = runner.run(batch.feed)
-        after = runner.run(batch.feed | changed)
-    except Error:
-        return False
-    floats = [name for name, values in before.items() if isinstance(values, np.ndarray) and values.dtype.kind == "f"]
-    if not changed or not floats:
-        return False
-    return all(_are_close(before[name], after[name]) for name in floats)
-
-
-def _with_other_padding(batch: Batch, mask_name: str) -> dict[str, Array]:
-    """The inputs that change when their padding is overwritten with their last real token."""
-    mask = batch.feed[mask_name]
-    changed = {}
-    for name, values in batch.feed.items():
-        if name != mask_name and isinstance(values, np.ndarray) and values.shape[:2] == mask.shape:
-            overwritten = values.copy()
-            overwritten[mask == 0] = values[mask != 0][-1]
-            if not np.array_equal(overwritten, values):
-                changed[name] = overwritten
-    return changed
-
-
-def _are_close(before: Array, after: Array) -> bool:
-    return before.shape == after.shape and np.allclose(before, after, rtol=1e-4, atol=1e-5)

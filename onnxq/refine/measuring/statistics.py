@@ -20,7 +20,7 @@ from onnxq.passes.collect import StatisticsProbe, watched_by
 from onnxq.passes.plan import Plan
 from onnxq.refine.measuring.layer_inputs import ONE_CHANNEL, ChannelLayout, input_key, tunable_layers
 from onnxq.refine.measuring.relevance import Relevance
-from onnxq.runtime.session import Runtime
+from onnxq.runtime.ort_backends import Runtime
 
 
 @dataclass(frozen=True)

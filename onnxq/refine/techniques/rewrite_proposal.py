@@ -11,8 +11,8 @@ from onnxq.passes.candidate import Candidate, PlannedModel
 from onnxq.passes.plan import make_plan
 from onnxq.passes.solve import storable
 from onnxq.refine.measurements import Measurements
+from onnxq.refine.rewrites.applying import apply_rewrites
 from onnxq.refine.rewrites.choice import RewriteChoice
-from onnxq.refine.rewriting import apply_rewrites
 from onnxq.refine.step import Proposal
 from onnxq.refine.techniques.ranges import search_ranges
 from onnxq.storage.table import PER_TOKEN, Rewrite
