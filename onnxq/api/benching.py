@@ -11,7 +11,7 @@ from onnxq.options.validation import is_number, require_choice
 from onnxq.pipeline.bench import run_bench
 from onnxq.results.speed import Speed
 from onnxq.runtime.ort_backends import Runtime
-from onnxq.targets import RUNTIMES
+from onnxq.speed import RUNTIMES
 
 
 def bench(

@@ -12,7 +12,8 @@ from onnxq.cli import options as shared
 from onnxq.cli.help import GroupedCommand
 from onnxq.errors import Error
 from onnxq.files import json_writer, text_writer, write_together
-from onnxq.targets import DEFAULT_GPU, GPUS, RUNTIMES, TARGETS
+from onnxq.speed import RUNTIMES
+from onnxq.targets import DEFAULT_GPU, GPUS, TARGETS
 
 
 @click.command(cls=GroupedCommand)

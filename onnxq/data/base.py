@@ -55,7 +55,7 @@ class ModelAccess:
 
 
 @dataclass(frozen=True)
-class Request:
+class SourceRequest:
     """The user's data, as each source is asked to open it."""
 
     data: Data

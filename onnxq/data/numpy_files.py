@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from onnxq.data.base import Request, Source
+from onnxq.data.base import Source, SourceRequest
 from onnxq.data.batch import LABELS_KEY, RawFeed
 from onnxq.data.stored_array import NUMPY_SUFFIXES, stored_arrays
 
 
-def open_numpy_files(request: Request) -> Source | None:
+def open_numpy_files(request: SourceRequest) -> Source | None:
     """The source for a NumPy file, or for a folder that has some."""
     if request.file is not None and request.file.suffix.lower() in NUMPY_SUFFIXES:
         return Source(partial(_read, [request.file], is_stack=True), repeats=True, files=[request.file])

@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from onnxq.data.base import Request, Source
+from onnxq.data.base import Source, SourceRequest
 from onnxq.data.batch import RawFeed
 from onnxq.errors import Error, one_line
 from onnxq.graph.ir import Tensor
@@ -19,7 +19,7 @@ from onnxq.numerics.arrays import Array
 _INPUT_FILE = re.compile(r"input_\d+\.pb")
 
 
-def open_test_sets(request: Request) -> Source | None:
+def open_test_sets(request: SourceRequest) -> Source | None:
     """The source for a folder that has files named like the inputs of an ONNX test set."""
     paths = [path for path in request.folder_files if _INPUT_FILE.fullmatch(path.name)]
     if not paths:

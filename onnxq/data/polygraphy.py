@@ -9,7 +9,7 @@ from typing import Any
 
 import ijson
 
-from onnxq.data.base import Request, Source
+from onnxq.data.base import Source, SourceRequest
 from onnxq.data.batch import RawFeed
 from onnxq.data.file_kinds import is_polygraphy
 from onnxq.data.stored_array import StoredArray
@@ -18,7 +18,7 @@ from onnxq.errors import Error, one_line
 _CHUNK_BYTES = 1 << 22  # an array is one long string, which the parser would otherwise gather in small pieces
 
 
-def open_polygraphy(request: Request) -> Source | None:
+def open_polygraphy(request: SourceRequest) -> Source | None:
     """The source for a `.json` file, or for a folder that has some of Polygraphy's."""
     if request.file is not None and request.file.suffix.lower() == ".json":
         paths = [request.file]

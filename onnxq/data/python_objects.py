@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onnxq.data.base import Request, Source
+from onnxq.data.base import Source, SourceRequest
 from onnxq.data.batch import RawFeed
 from onnxq.data.file_kinds import SCRIPT
 from onnxq.errors import Error, one_line
@@ -17,7 +17,7 @@ from onnxq.errors import Error, one_line
 _DEFAULT_FUNCTION = "load_data"
 
 
-def open_python(request: Request) -> Source | None:
+def open_python(request: SourceRequest) -> Source | None:
     """The source for a Python object, or for a script."""
     given = request.data.source
     if request.path is None:

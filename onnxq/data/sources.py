@@ -1,13 +1,13 @@
 """The table of sources, and finding the one that reads the user's data.
 
-To add a source, write a module with a function from a `Request` to a `Source`, and list it in `SOURCES`.
+To add a source, write a module with a function from a `SourceRequest` to a `Source`, and list it in `SOURCES`.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onnxq.data.base import ModelAccess, Request, Source
+from onnxq.data.base import ModelAccess, Source, SourceRequest
 from onnxq.data.file_kinds import holds_text
 from onnxq.data.images.source import open_images
 from onnxq.data.numpy_files import open_numpy_files
@@ -24,7 +24,7 @@ from onnxq.graph.ir import Tensor
 class SourceType:
     """One way in which samples can be given."""
 
-    open: Callable[[Request], Source | None]
+    open: Callable[[SourceRequest], Source | None]
     """It returns None for data of another type."""
     description: str
     """How an error lists it among what was expected."""
@@ -45,7 +45,7 @@ def open_source(
     data: Data, inputs: Sequence[Tensor], ignored: Sequence[Path], access: ModelAccess | None = None
 ) -> Source:
     """The source for the user's data. `ignored` are files, such as the labels, that may lie in a folder of samples."""
-    request = Request(data, inputs, ignored, access)
+    request = SourceRequest(data, inputs, ignored, access)
     for source_type in SOURCES:
         source = source_type.open(request)
         if source is not None:
@@ -53,7 +53,7 @@ def open_source(
     raise _refusal(request)
 
 
-def _notes_on_skipped(request: Request, source: Source) -> list[str]:
+def _notes_on_skipped(request: SourceRequest, source: Source) -> list[str]:
     """A note on the files of a folder that the source does not read, if there are any."""
     if request.folder is None:
         return []
@@ -63,7 +63,7 @@ def _notes_on_skipped(request: Request, source: Source) -> list[str]:
     return [f"Read {len(source.files)} file(s) in {printable(request.path)}, and skipped {unread}"]
 
 
-def _refusal(request: Request) -> Error:
+def _refusal(request: SourceRequest) -> Error:
     """Why no source reads a path."""
     path = request.path
     expected = "expected one of: " + "; ".join(source_type.description for source_type in SOURCES)

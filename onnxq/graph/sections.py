@@ -18,8 +18,8 @@ class Sections:
     def __init__(self, model: Model, nodes_each: int | None = None) -> None:
         """Cut after about `nodes_each` nodes, or by default before some of the layers."""
         self._model = model
+        self._types = _tensor_types(model)  # this also sorts the nodes
         self._nodes = model.graph.nodes
-        self._types = _tensor_types(model)
 
         # The positions of the node that makes each tensor, and of the last node that reads it.
         self._made_at = dict.fromkeys(model.graph.inputs, -1)

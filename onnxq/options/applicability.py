@@ -112,7 +112,7 @@ BEFORE_PLANNING = (
     Rule(
         ["static_scales"],
         lambda _, settings: not any(one.has_per_token_scales for one in settings.formats),
-        "the target {target} never gets per-token scales",
+        "this format gets no per-token scales on the target {target}",
     ),
     Rule(
         ["full_range_weights"],

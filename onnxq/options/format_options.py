@@ -21,7 +21,7 @@ def require_applicable(recipe: Recipe, settings: Settings) -> None:
             _require_use(settings.formats, option, value, flag_for(option))
     for override in recipe.overrides:
         formats = [target_named(settings.target).formats[override.format]] if override.format else settings.formats
-        for option, value in override.settings.items():
+        for option, value in override.given.items():
             if option not in ("quantize", "format"):
                 _require_use(formats, option, value, f"{option} in {override.label}")
     if recipe.remainder == "fp32" and has_fp16_layers(settings):

@@ -8,7 +8,7 @@ from onnxq.errors import Error, quoted
 from onnxq.options import validation
 
 _SUBJECTS = ("nodes", "op", "tensor")
-SETTINGS = ("quantize", "format", "method", "amax", "weight_bits", "activation_bits")
+_KEYS = ("quantize", "format", "method", "amax", "weight_bits", "activation_bits")
 """What an override can set."""
 
 
@@ -35,11 +35,11 @@ class Override:
         subjects = [getattr(self, key) for key in _SUBJECTS if getattr(self, key) is not None]
         if len(subjects) != 1 or not isinstance(subjects[0], str):
             raise Error(f"override: got {quoted(subjects)}, expected one name, under `nodes`, `op` or `tensor`")
-        if not self.settings:
+        if not self.given:
             raise Error(
                 f"{self.label} sets nothing. Add quantize, format, method, amax, weight_bits or activation_bits"
             )
-        validation.require_valid({"after_calibration": self.after_calibration, **self.settings})
+        validation.require_valid({"after_calibration": self.after_calibration, **self.given})
         if self.format is not None and self.quantize is False:
             raise Error(f"format: {self.label} has it beside quantize = false. Drop one of the two")
         if self.after_calibration and (self.quantize is not False or self.tensor is not None):
@@ -48,9 +48,9 @@ class Override:
             raise Error(f"{self.label}: got the reason {self.reason!r}, expected text, and after_calibration = true")
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def given(self) -> dict[str, Any]:
         """What it sets, by name."""
-        return {key: getattr(self, key) for key in SETTINGS if getattr(self, key) is not None}
+        return {key: getattr(self, key) for key in _KEYS if getattr(self, key) is not None}
 
     @property
     def label(self) -> str:

@@ -9,7 +9,7 @@ from onnxq.errors import Error
 from onnxq.files import PathLike
 from onnxq.options import validation
 from onnxq.options.override import override_of
-from onnxq.options.settings import NAME_LISTS, Settings, default_settings
+from onnxq.options.settings import Settings, default_settings
 from onnxq.options.toml import read_recipe
 
 # Every recipe that onnxq has written lists these. An option added later must stay out, as older files lack it.
@@ -73,7 +73,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         validation.make_plain(self)
-        for option in NAME_LISTS:
+        for option in validation.NAME_LISTS:
             object.__setattr__(self, option, validation.names_of(option, getattr(self, option)))
         if not isinstance(self.overrides, list | None):
             raise Error(f"overrides: got {self.overrides!r}, expected a list. In TOML, write [[override]]")
@@ -99,7 +99,7 @@ def lists_every_option(recipe: Recipe) -> bool:
 
 
 def requested_options(recipe: Recipe) -> dict[str, Any]:
-    """The options that the user expects an effect of: those given, but not the defaults in a list of every option."""
+    """The options that the user chose. A recipe that onnxq wrote lists them all, so there a default is no choice."""
     given = given_options(recipe)
     if not lists_every_option(recipe):
         return given

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onnxq.errors import Error
+from onnxq.errors import Error, quoted
+from onnxq.graph.ir import Model
+from onnxq.graph.layers import INTEGER_LAYERS, layers_of
 from onnxq.graph.quantizers import model_encodings
 from onnxq.options.applicability import AFTER_PLANNING, BEFORE_PLANNING, Rule
 from onnxq.options.format_options import flag_for, has_fp16_layers, require_applicable
@@ -16,6 +18,8 @@ from onnxq.storage.metadata import read_metadata
 from onnxq.storage.table import PER_TOKEN, Table
 from onnxq.targets import target_named
 from onnxq.targets.formats import spelled
+
+_INTEGER_OPS = (*INTEGER_LAYERS, "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits", "QAttention")
 
 
 @dataclass(frozen=True)
@@ -36,17 +40,19 @@ class Resolved:
 
 def resolve(recipe: Recipe, job: Job) -> Resolved:
     """The settings for a job, or an error if the recipe asks for what the job cannot do."""
-    requested = requested_options(recipe)
     options = given_options(recipe)
     if job.table is not None:
-        _require_fitting(job.table, job.recorded, options, requested)
+        _require_fitting(job.table, job.recorded, options)
         options = _with_recorded(options, job.recorded)
     elif recipe.refresh_weight_scales and job.command == "quantize":
         raise Error(
             "--refresh-weight-scales is about a table's scales, and got no table. Drop it, or apply a table with "
             "`onnxq quantize --scales`"
         )
-    settings = _with_format_of_source(Settings(**options), job, requested)
+    settings = Settings(**options)
+    if job.command != "plan":
+        _require_float_layers(job.source, settings)
+    settings = _with_format_of_source(settings, job, recipe)
     require_applicable(recipe, settings)
     settings = replace(settings, **_defaults_for(job, settings, recipe))
     resolved = _apply(BEFORE_PLANNING, Resolved(recipe, job, settings, _lost_refinement(recipe, job)))
@@ -54,7 +60,7 @@ def resolve(recipe: Recipe, job: Job) -> Resolved:
     return resolved
 
 
-def _require_fitting(table: Table, recorded: dict[str, Any], given: dict[str, Any], requested: dict[str, Any]) -> None:
+def _require_fitting(table: Table, recorded: dict[str, Any], given: dict[str, Any]) -> None:
     """Refuse a target, a format or static scales that the table's scales are not for."""
     recalibrate = "calibrate again with --data and no --scales"
     target = given.get("target")
@@ -66,9 +72,9 @@ def _require_fitting(table: Table, recorded: dict[str, Any], given: dict[str, An
                     f"{table.label} was made for the target {made_for!r}: {row.name!r} is not symmetric {row.format}, "
                     f"which the target {target!r} needs. Use --target {made_for}, or {recalibrate}"
                 )
-    if requested.get("format", recorded["format"]) != recorded["format"]:
+    if given.get("format", recorded["format"]) != recorded["format"]:
         raise Error(
-            f"got --format {requested['format']}, and {table.label} is for {recorded['format']}. "
+            f"got --format {given['format']}, and {table.label} is for {recorded['format']}. "
             f"Drop --format, or {recalibrate}"
         )
     if given.get("static_scales") and any(rewrite.kind == PER_TOKEN for rewrite in table.rewrites):
@@ -87,14 +93,14 @@ def _with_recorded(given: dict[str, Any], recorded: dict[str, Any]) -> dict[str,
     return options
 
 
-def _with_format_of_source(settings: Settings, job: Job, requested: dict[str, Any]) -> Settings:
+def _with_format_of_source(settings: Settings, job: Job, recipe: Recipe) -> Settings:
     """The settings with the format of the source's own quantizers, if it has any."""
     own = [encoding.name for encoding in model_encodings(job.source) if encoding.is_supported]
     for name in own:
         require_runnable(settings.target, name)
     if not own or settings.format in own:
         return settings
-    if "format" in requested or settings.format != Settings.format:
+    if recipe.format is not None or settings.format != Settings.format:
         raise Error(
             f"got --format {settings.format}, and {job.source.label} is already quantized in {spelled(own)}. "
             "Drop --format, or run `onnxq strip` first"
@@ -114,7 +120,7 @@ def _defaults_for(job: Job, settings: Settings, recipe: Recipe) -> dict[str, Any
     if not any(layer_format.quantizes_weights for layer_format in settings.formats):
         refine = "none"
     max_float = settings.max_float
-    if (job.has_budget or job.command == "sensitivity") and refine != "none" and "max_float" not in requested:
+    if (job.has_budget or job.command == "sensitivity") and refine != "none" and recipe.max_float is None:
         max_float = 0.0  # a budget alone decides what stays in float, and a ranking needs every layer quantized
     weights = recipe.weights
     if weights is None and any(layer_format.name == "int8" for layer_format in settings.formats):
@@ -145,6 +151,19 @@ def _default_remainder(job: Job, settings: Settings) -> str:
     if has_fp16_layers(settings) or (is_measured and not has_given_scales):
         return target_named(settings.target).remainders[0]
     return "fp32"
+
+
+def _require_float_layers(source: Model, settings: Settings) -> None:
+    """Refuse a model of integer ops, unless the target runs those and it has float layers left."""
+    ops = dict.fromkeys(node.op for node in source.nodes() if node.op in _INTEGER_OPS)
+    if not ops:
+        return
+    has_float_layers = any(layer.weight_index is not None for layer in layers_of(source))
+    if target_named(settings.target).is_tensorrt or not has_float_layers:
+        raise Error(
+            f"{source.label} is already quantized: it has {quoted(ops)}, which are integer ops and no Q/DQ pairs. "
+            "Give the FP32 model that it was made from"
+        )
 
 
 def _require_samples(job: Job, settings: Settings, recipe: Recipe) -> None:
@@ -204,7 +223,7 @@ def _value_in_effect(option: str, rule: Rule, resolved: Resolved) -> Any:
 
 
 def _expects_effect(option: str, resolved: Resolved) -> bool:
-    """Whether the user asked for a change: from the table's value if it has one, or else to turn something on."""
+    """Whether to warn: the user's value differs from the table's or, with no table, turns the option on."""
     value = getattr(resolved.recipe, option)
     if option in resolved.job.recorded:
         return value is not None and value != resolved.job.recorded[option]
@@ -212,7 +231,7 @@ def _expects_effect(option: str, resolved: Resolved) -> bool:
 
 
 def _as_typed(option: str, value: object) -> str:
-    if option == "set_aside" or value is False:  # neither has a flag
+    if option == "set_aside" or value is False:  # no flag gives these, so they are shown as TOML
         return f"{option} = {str(value).lower()}"
     if value is True or isinstance(value, tuple):
         return flag_for(option)

@@ -6,18 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 from onnxq.errors import Error, quoted
 from onnxq.options.override import Override
-from onnxq.options.validation import require_choice
+from onnxq.options.validation import NAME_LISTS, require_choice
 from onnxq.targets import TARGETS, target_named
 
 if TYPE_CHECKING:
     from onnxq.targets.formats.base import LayerFormat
 
-NAME_LISTS = ("exclude", "include", "exclude_op", "quantize_tensor", "judge_output")
-
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Each option with its default. `resolve` chooses those of `refine`, `remainder` and `weights` to suit the job."""
+    """Every option.
+
+    The values here are the defaults of a job with no samples. Those that depend on the job, such as `refine` and
+    `remainder`, are chosen in `resolve.py`.
+    """
 
     target: str = "tensorrt"
     format: str = "int8"

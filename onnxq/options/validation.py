@@ -16,13 +16,16 @@ METHODS = ("auto", "kl", "percentile", "mse", "max", "global")
 KL_VARIANTS = ("tensorrt", "tvm")
 REFINEMENTS = ("best", "full", "fast", "none")
 WEIGHT_SCALES = ("max", "mse", "power2")
+NAME_LISTS = ("exclude", "include", "exclude_op", "quantize_tensor", "judge_output")
 _LARGEST_RANGE = 1e30
+# `Recipe` checks the lists as it reads them, and `Settings` the two that depend on the target.
+_CHECKED_ELSEWHERE = (*NAME_LISTS, "overrides", "remainder", "weights")
 
 
 def require_valid(options: Mapping[str, Any]) -> None:
-    """Refuse a value that its option does not take. `Settings` checks those that depend on the target."""
+    """Refuse a value that its option does not take."""
     for option, value in options.items():
-        if option in _CHECKS:
+        if option not in _CHECKED_ELSEWHERE:
             _CHECKS[option](option, value)
 
 

@@ -35,15 +35,15 @@ def calibrate(
             "--stats, --scales or --method global"
         )
     trials: list[Trial] = []
-    if settings.refine != "none" and data is not None and split.tuning is not None and _can_be_refined(planned):
+    if settings.refine != "none" and data is not None and split.refining is not None and _can_be_refined(planned):
         if request.stats is not None:
             planned = _with_frozen_ranges(planned, request.stats.statistics)
-        candidate, trials = refine(planned, data, split.tuning, prepared.multiply_adds, split.more_for_rescue)
+        candidate, trials = refine(planned, data, split.refining, prepared.multiply_adds, split.more_for_rescue)
     else:
         candidate = _textbook(planned, data, request)
     require_quantized(candidate.plan, settings, prepared.model.label)
-    if data is not None and split.checker is not None and split.evaluation is None:
-        split.checker.criteria.require_label_count(data.samples)  # a stream's samples are only now counted
+    if data is not None and split.judging is not None and split.evaluation is None:
+        split.judging.criteria.require_label_count(data.samples)  # a stream's samples are only now counted
     return candidate, trials
 
 
@@ -76,7 +76,7 @@ def _with_frozen_ranges(planned: PlannedModel, statistics: Statistics) -> Planne
     """With the activations' scales from saved statistics, which leaves refinement the weights and biases."""
     planned = planned.without_unusable(statistics)
     scales = planned.solved(statistics).solution.activations
-    return replace(planned, frozen=FrozenScales(scales, allows_rewrites=False))
+    return replace(planned, frozen=FrozenScales(scales, ranges_are_free=False))
 
 
 def _within_statistics(planned: PlannedModel, statistics: Statistics) -> PlannedModel:

@@ -27,14 +27,14 @@ _RUNS_FOR_RESCUE = 16
 class DataSplit:
     """The samples, by what they are used for. Each is None where there are none for that."""
 
-    source: Model
-    """The FP32 model, in a form that runs."""
+    fp32: Model
+    """The source, in a form that runs."""
     calibration: CalibrationData | None
     evaluation: Samples | None
-    checker: Evaluator | None
+    judging: Evaluator | None
     """The samples that the result is judged on. Of a stream that is read only once, it has just the first two."""
-    tuning: Evaluator | None
-    """For refinement. It never holds the evaluation samples, which so stay a fair test."""
+    refining: Evaluator | None
+    """For refinement's trials: the samples set aside, and never the evaluation samples, which stay a fair test."""
     mask: str | None
     """The input that marks padding, as the user named it or the samples declare it."""
     executor: Executor
@@ -42,7 +42,7 @@ class DataSplit:
     _spread_evaluators: dict[int, Evaluator] = field(default_factory=dict)
 
     @property
-    def sources(self) -> list[Samples]:
+    def all_samples(self) -> list[Samples]:
         """The calibration samples, and then the evaluation samples."""
         calibration = [self.calibration.samples] if self.calibration else []
         evaluation = [] if self.evaluation is None else [self.evaluation]
@@ -65,24 +65,24 @@ class DataSplit:
 
     def spread_batches(self, most: int) -> Iterable[Batch]:
         """Up to `most` runs from all over the calibration data, those set aside included."""
-        samples = self.sources[0]
+        samples = self.all_samples[0]
         return samples.selected(Selection(spread(samples.run_count(), most, seed=1)))
 
     def spread_evaluator(self, most: int) -> Evaluator | None:
         """An evaluator of `spread_batches`, if the data can be read again. FP32 runs once for each count of runs."""
-        if self.checker is None or not self.can_reread:
+        if self.judging is None or not self.can_reread:
             return None
-        count = min(most, self.sources[0].run_count())
+        count = min(most, self.all_samples[0].run_count())
         if count not in self._spread_evaluators:
             batches = self.spread_batches(count)
-            criteria = self.checker.criteria.only_mask()
-            evaluator = Evaluator.of(self.source, batches, self.checker.runtime, criteria, "calibration")
+            criteria = self.judging.criteria.only_mask()
+            evaluator = Evaluator.of(self.fp32, batches, self.judging.runtime, criteria, "calibration")
             self._spread_evaluators[count] = evaluator
         return self._spread_evaluators[count]
 
     def more_for_rescue(self) -> Evaluator | None:
         """Samples of all the calibration data to measure each layer's harm on, if too few are set aside for that."""
-        if self.calibration is None or self.tuning is None:
+        if self.calibration is None or self.refining is None:
             return None
         if 0 < len(self.calibration.selection.without) < _RUNS_FOR_RESCUE:
             return self.spread_evaluator(_RUNS_FOR_RESCUE)
@@ -110,7 +110,7 @@ def split_data(source: Model, settings: Settings, request: Request, needs_held_o
     mask = settings.output_mask or declared_mask
     criteria = replace(request.criteria, output_mask=mask, judged_outputs=settings.judge_output)
 
-    calibration = checker = tuning = None
+    calibration = judging = refining = None
     if samples is not None:
         criteria = _with_state_of(samples, criteria)
         judged, selection = _set_aside(samples) if sets_aside else _judged_in_place(samples)
@@ -119,18 +119,18 @@ def split_data(source: Model, settings: Settings, request: Request, needs_held_o
             origin = "set aside" if selection.without else "calibration"
             # The labels and the user's metric belong to the evaluation samples, if there are any.
             own_criteria = criteria if evaluation is None else replace(criteria.only_mask(), task=criteria.task)
-            checker = Evaluator.of(source, judged, runtime, own_criteria, origin)
-            tuning = checker.only_sqnr()
+            judging = Evaluator.of(source, judged, runtime, own_criteria, origin)
+            refining = judging.only_sqnr()
     if evaluation is not None:
         criteria = _with_state_of(evaluation, criteria)
-        checker = Evaluator.of(source, evaluation, runtime, criteria, "evaluation")
+        judging = Evaluator.of(source, evaluation, runtime, criteria, "evaluation")
         criteria.require_label_count(evaluation)
     return DataSplit(
-        source=source,
+        fp32=source,
         calibration=calibration,
         evaluation=evaluation,
-        checker=checker,
-        tuning=tuning,
+        judging=judging,
+        refining=refining,
         mask=mask,
         executor=request.executor,
         files=[*label_files, *(path for one in opened for path in one.files)],

@@ -108,12 +108,14 @@ class Finisher:
         self, model: Model, candidate: Candidate, rows: Sequence[TableRow], rewrites: Sequence[Rewrite]
     ) -> None:
         settings = candidate.settings
+        # A job in FP16 has quantizers only if overrides or the source bring them. The file then counts as theirs.
+        layer_format = rows[0].format if rows and settings.format == "fp16" else settings.format
         write_metadata(
             model,
             target=settings.target,
             **profile_entries(self.profile),
             max_batch=settings.max_batch,
-            format=rows[0].format if rows and settings.format == "fp16" else settings.format,
+            format=layer_format,
             float=candidate.plan.float_reasons if rows else {},
             rewritten=bool(rewrites or read_metadata(self.prepared.source).get("rewritten")),
             full_range_weights=settings.full_range_weights,
@@ -137,7 +139,7 @@ def rejoined(front: Finished, cut: Cut) -> Finished:
 
 
 def _needed_rewrites(candidate: Candidate) -> list[Rewrite]:
-    """Without those that would add a node before float layers alone, where it only costs time."""
+    """The rewrites to keep. One that adds nodes is dropped if all its layers are now float."""
     plan = candidate.plan
     quantized = {layer.name for layer in plan.layers if layer.is_quantized}
     return [

@@ -47,7 +47,7 @@ class Judges:
         evaluator = self.evaluator
         result = replace(self._scored(model), unjudged_ops=list(unjudged_ops))
         example = next(evaluator.batches())
-        result = with_inputs(result, self.split.source, self.split.sources, example, evaluator.runtime)
+        result = with_inputs(result, self.split.fp32, self.split.all_samples, example, evaluator.runtime)
         result = with_verdict(result, self.gates, evaluator.origin)
         if risks := self.gates.risks(result):
             fix = result.next_step if result.overflows else "Loosen the budget."
@@ -87,41 +87,44 @@ class Judges:
 
     def _growing(self) -> Evaluator:
         """A second opinion that costs only as far as it is read. Each stretch of it is from all over the data."""
-        samples = self.split.sources[0]
+        samples = self.split.all_samples[0]
         known = {batch.first for batch in self.evaluator.batches()}
         runs = spread(samples.run_count(), _MOST_GROWING_RUNS, seed=1)
         starts = range(min(_GROWING_STRETCHES, len(runs)))
         stretches = (samples.selected(Selection(runs[start::_GROWING_STRETCHES])) for start in starts)
         others = (batch for batch in chain.from_iterable(stretches) if batch.first not in known)
-        return self.evaluator.followed_by(self.split.source, others)
+        return self.evaluator.followed_by(self.split.fp32, others)
 
 
 def require_provable(gates: Gates, split: DataSplit) -> None:
     """Refuse, before the work is done, a budget that not even a perfect model could prove on these samples."""
-    if not gates or split.checker is None:
+    if not gates or split.judging is None:
         return
     if gates.min_score is not None:
         require_task("--min-score", split)
     if shares := _limits_on_shares(gates):
-        confirming = _confirming(gates, split, split.checker)
+        confirming = _confirming(gates, split, split.judging)
         option = "--eval-data" if confirming is None else "--data"
-        require_enough_samples(shares, confirming or split.checker, option)
+        require_enough_samples(shares, confirming or split.judging, option)
 
 
 def require_task(option: str, split: DataSplit) -> None:
     """Refuse an option that needs a task's score, if the model's outputs fit no task."""
-    if split.checker is not None and isinstance(split.checker.task, str):
-        raise without_task(option, split.checker.task)
+    if split.judging is not None and isinstance(split.judging.task, str):
+        raise without_task(option, split.judging.task)
 
 
 def judges_for(split: DataSplit, gates: Gates, multiply_adds: Mapping[str, float]) -> Judges | None:
-    """The judges, or None without samples. Call it after calibration: a stream's are drawn as that reads it."""
-    evaluator = split.checker
+    """The judges, or None without samples.
+
+    Call it after calibration: of data that is read only once, the samples that judge are picked during that pass.
+    """
+    evaluator = split.judging
     if evaluator is None:
         return None
     if split.evaluation is None and not split.can_reread:
-        drawn = split.sources[0].few()
-        evaluator = Evaluator.of(split.source, drawn, evaluator.runtime, evaluator.criteria, evaluator.origin)
+        drawn = split.all_samples[0].few()
+        evaluator = Evaluator.of(split.fp32, drawn, evaluator.runtime, evaluator.criteria, evaluator.origin)
     evaluator = _with_stress(evaluator, split)
     confirming = _confirming(gates, split, evaluator) if gates else None
     return Judges(split, evaluator, confirming, gates, _is_small_job(split, multiply_adds))
@@ -129,19 +132,19 @@ def judges_for(split: DataSplit, gates: Gates, multiply_adds: Mapping[str, float
 
 def _with_stress(evaluator: Evaluator, split: DataSplit) -> Evaluator:
     """With the made-up samples that the lower bound on SQNR needs. Images are bounded, and steps cannot be mixed."""
-    if any(samples.kind == "images" or samples.state for samples in split.sources):
+    if any(samples.kind == "images" or samples.state for samples in split.all_samples):
         return evaluator
     if split.can_reread and split.evaluation is None:
         batches = split.spread_batches(_MOST_STRESSED_RUNS)
     else:
         batches = evaluator.batches()
-    return evaluator.with_stress(split.source, StressSource(batches))
+    return evaluator.with_stress(split.fp32, StressSource(batches))
 
 
 def _is_small_job(split: DataSplit, multiply_adds: Mapping[str, float]) -> bool:
     if not split.can_reread:
         return False
-    samples = split.sources[0]
+    samples = split.all_samples[0]
     batches = samples.batch_count() * min(MOST_MEASURED_RUNS / samples.run_count(), 1)
     return sum(multiply_adds.values()) * batches <= _SMALL_JOB
 

@@ -26,7 +26,8 @@ def describe_plan(source: Model, recipe: Recipe) -> PlanResult:
     warnings = list(planning.warnings)
     if ops := unsupported_ops(source, Runtime()):
         warnings.append(
-            f"with samples and no --op-library, the layers after {quoted(ops)} stay float: it cannot be run"
+            f"onnxruntime cannot run {quoted(ops)}, so with samples the layers after it stay float. "
+            "Give --op-library to quantize those too"
         )
     layers = layer_summaries(plan, multiply_adds={})
     hardware = target_named(settings.target).hardware_for(layer.format for layer in layers)

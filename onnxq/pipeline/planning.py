@@ -2,11 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from onnxq.errors import Error, quoted
-from onnxq.graph.ir import Model
-from onnxq.graph.layers import INTEGER_LAYERS, layers_of
 from onnxq.options.resolve import Resolved
-from onnxq.options.settings import Settings
 from onnxq.passes.boundary import Cut
 from onnxq.passes.candidate import PlannedModel
 from onnxq.passes.existing import existing_scales
@@ -19,9 +15,6 @@ from onnxq.pipeline.saved_scales import plan_from_table
 from onnxq.pipeline.unused_options import without_unused
 from onnxq.storage.metadata import read_metadata
 from onnxq.storage.table import Table
-from onnxq.targets import target_named
-
-_INTEGER_OPS = (*INTEGER_LAYERS, "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits", "QAttention")
 
 
 @dataclass(frozen=True)
@@ -35,12 +28,10 @@ class Planning:
 
 def prepare_and_plan(cut: Cut, options: Resolved, split: DataSplit | None) -> Planning:
     """Prepare and plan the front of a cut. With samples, the prepared model is checked against the source."""
-    if options.job.command != "plan":
-        _require_float_layers(cut.front, options.settings)
     settings, unreached = cut.settings_for_front(options.settings)
     evaluator = None
     if split is not None:
-        evaluator = split.checker
+        evaluator = split.judging
         settings = replace(settings, output_mask=split.mask)  # so that the scale table records it
     prepared = prepare_verified(cut.front, settings, evaluator)
     planned = _plan(prepared, options.job.table)
@@ -62,16 +53,3 @@ def _plan(prepared: PreparedModel, table: Table | None) -> PlannedModel:
     plan = make_plan(model, settings, {name: reason for name, reason in left_float.items() if name not in included})
     require_effect(model, settings, plan)
     return PlannedModel(model, settings, plan, FrozenScales(existing_scales(model)))
-
-
-def _require_float_layers(source: Model, settings: Settings) -> None:
-    """Refuse a model of integer ops, unless the target runs those and it has float layers left."""
-    ops = dict.fromkeys(node.op for node in source.nodes() if node.op in _INTEGER_OPS)
-    if not ops:
-        return
-    has_float_layers = any(layer.weight_index is not None for layer in layers_of(source))
-    if target_named(settings.target).is_tensorrt or not has_float_layers:
-        raise Error(
-            f"{source.label} is already quantized: it has {quoted(ops)}, which are integer ops and no Q/DQ pairs. "
-            "Give the FP32 model that it was made from"
-        )

@@ -14,11 +14,11 @@ from onnxq.pipeline.calibration import calibrate
 from onnxq.pipeline.data_split import split_data
 from onnxq.pipeline.details import report_details
 from onnxq.pipeline.finishing import Finisher, input_profile, rejoined
-from onnxq.pipeline.float_layers import meet_gates, rebuilding_recipe, with_reverted_layers
 from onnxq.pipeline.judging import judges_for, require_provable
 from onnxq.pipeline.planning import prepare_and_plan
 from onnxq.pipeline.remainder import measure_remainder
 from onnxq.pipeline.request import Request, job_of, runnable_part
+from onnxq.pipeline.reverting import meet_gates, rebuilding_recipe, with_reverted_layers
 from onnxq.pipeline.summary import summarize
 from onnxq.pipeline.timing import require_tunable, tune_on_cpu
 from onnxq.results.details import ReportDetails
@@ -59,7 +59,7 @@ def quantize(request: Request) -> Outcome:
     # Choose what stays in float: FP32 nodes in the FP16 remainder, and the layers that are slow or too inaccurate.
     remainder = measure_remainder(calibrated, trials, split, judges)
     finisher = Finisher(prepared, input_profile(prepared.source, split, request.stats), remainder)
-    candidate = with_reverted_layers(calibrated, prepared)
+    candidate = with_reverted_layers(calibrated, prepared)  # by the recipe of an earlier search
     if request.tune:
         candidate = tune_on_cpu(candidate, finisher, judges)
     chosen, ranking = meet_gates(candidate, request.gates, finisher, judges)

@@ -18,7 +18,7 @@ _PLAIN_FP16_NOISE = 1e-4  # 40 dB. Ordinary networks have 44 to 66 in FP16
 
 @dataclass(frozen=True)
 class Remainder:
-    """What the conversion to FP16 goes by."""
+    """The measurements that decide which nodes stay FP32."""
 
     magnitudes: Mapping[str, float] = field(default_factory=dict)
     """The largest magnitude of each tensor, over all samples."""
@@ -43,7 +43,7 @@ def measure_remainder(
 
 
 def _magnitudes(candidate: Candidate, split: DataSplit) -> dict[str, float]:
-    """Those that calibration saw, raised by those of the samples set aside."""
+    """Each tensor's largest magnitude, over the calibration samples and those set aside."""
     magnitudes = dict(candidate.statistics.magnitudes)
     if magnitudes and split.sets_aside:
         unseen = collect(candidate.model, {}, True, split.set_aside(), split.executor.runtime)
@@ -58,7 +58,7 @@ def _evaluator_for_rounding(judges: Judges) -> Evaluator:
     Evaluation samples serve only where there are no others, so that they stay a fair test.
     """
     split = judges.split
-    evaluator = split.spread_evaluator(MOST_MEASURED_RUNS) if judges.is_small_job else split.tuning
+    evaluator = split.spread_evaluator(MOST_MEASURED_RUNS) if judges.is_small_job else split.refining
     if evaluator is None and split.evaluation is not None:
         evaluator = split.spread_evaluator(FEW)
     return evaluator or judges.evaluator.only_sqnr()

@@ -1,4 +1,4 @@
-"""What the user asked for, with every file loaded."""
+"""What the user asked for, with the model and any table or statistics loaded."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal

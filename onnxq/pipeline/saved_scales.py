@@ -60,7 +60,13 @@ def plan_from_table(prepared: Model, settings: Settings, table: Table) -> Planne
     weights = weight_scales(model, plan, table, settings) | {name: row.as_scale() for name, row in lookups.items()}
     factors = {name: np.array(row.factors, np.float32) for name, row in lookups.items() if row.factors}
     cached = {name for name, scale in scales.items() if scale.method == "cache"}
-    frozen = FrozenScales(scales, {} if settings.refresh_weight_scales else weights, False, cached, factors)
+    frozen = FrozenScales(
+        activations=scales,
+        weights={} if settings.refresh_weight_scales else weights,
+        ranges_are_free=False,
+        widenable=cached,
+        column_factors=factors,
+    )
     return PlannedModel(model, settings, plan, frozen, table.rewrites, transforms)
 
 

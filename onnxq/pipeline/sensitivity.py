@@ -11,11 +11,11 @@ from onnxq.pipeline.calibration import calibrate
 from onnxq.pipeline.data_split import split_data
 from onnxq.pipeline.details import report_details
 from onnxq.pipeline.finishing import Finisher, input_profile
-from onnxq.pipeline.float_layers import with_reverted_layers
 from onnxq.pipeline.judging import judges_for, require_task
 from onnxq.pipeline.planning import prepare_and_plan
 from onnxq.pipeline.remainder import Remainder
 from onnxq.pipeline.request import Request, job_of, runnable_part
+from onnxq.pipeline.reverting import with_reverted_layers
 from onnxq.results.details import ReportDetails
 from onnxq.results.sensitivity import Sensitivity
 from onnxq.search.sensitivity import rank_layers

@@ -41,7 +41,7 @@ def measure_speed(model: Model, settings: Settings, judges: Judges, is_tuned: bo
     """A finished model's speed beside its source's, if it is for this CPU. A tuned one must be faster."""
     if target_named(settings.target).is_tensorrt:
         return None
-    stopwatch = Stopwatch(judges.split.source, _batches(judges), _cpu(judges))
+    stopwatch = Stopwatch(judges.split.fp32, _batches(judges), _cpu(judges))
     speed = stopwatch.speed(model, _SECONDS_AFTER_TUNING if is_tuned else _SECONDS)
     if is_tuned and speed.speedup_low <= LEAST_SPEEDUP:
         raise BudgetNotMet(
@@ -53,7 +53,7 @@ def measure_speed(model: Model, settings: Settings, judges: Judges, is_tuned: bo
 
 
 def _batches(judges: Judges) -> list[Batch]:
-    samples = judges.split.sources[0]
+    samples = judges.split.all_samples[0]
     return timing_batches(samples) if samples.can_repeat else list(islice(judges.evaluator.batches(), FEW))
 
 

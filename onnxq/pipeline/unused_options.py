@@ -83,7 +83,7 @@ class _Review:
     def unused_settings(self, override: Override) -> dict[str, str]:
         """Each setting of an override that has nothing to decide, with the reason."""
         has_given_scales = self._job.table is not None or self._job.source_is_quantized
-        if override.settings.keys() == {"quantize"} and not has_given_scales:
+        if override.given.keys() == {"quantize"} and not has_given_scales:
             return {}  # the summary gives the reason for each float layer, and a tensor with no pair is an error
         reach = self._reach(override)
         checks: dict[str, Callable[[], str | None]] = {
@@ -94,7 +94,7 @@ class _Review:
             "amax": lambda: self._why_no_amax(override, reach),
             "activation_bits": lambda: self._why_no_range(reach),
         }
-        reasons = {key: check() for key, check in checks.items() if key in override.settings}
+        reasons = {key: check() for key, check in checks.items() if key in override.given}
         return {key: reason for key, reason in reasons.items() if reason is not None}
 
     def frozen_tensors(self, override: Override) -> list[str]:
@@ -194,7 +194,7 @@ def _without_unused_overrides(options: Resolved, review: _Review) -> Resolved:
         sets_range = override.amax and "amax" not in unused and not lists_every_option(options.recipe)
         if sets_range and (frozen := review.frozen_tensors(override)):
             warnings.append(f"amax in {override.label} does nothing for {quoted(frozen, 3)}, whose scales are frozen")
-        if override.settings.keys() - unused.keys():
+        if override.given.keys() - unused.keys():
             cleared: dict[str, Any] = dict.fromkeys(unused)
             kept.append(replace(override, **cleared))
     return replace(options, settings=replace(options.settings, overrides=tuple(kept)), warnings=tuple(warnings))

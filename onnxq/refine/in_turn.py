@@ -34,7 +34,7 @@ def try_in_turn(proposals: Sequence[Proposal], start: Scored, context: Context, 
             with_it = try_in_turn(later, tried, context, suffix)
             without_it = try_in_turn(later, best, context, f"{suffix}, {proposal.label_without}")
             return better_of(with_it, without_it)
-    return _with_magnitudes(best, context)
+    return _with_later_statistics(best, context)
 
 
 def _is_kept(proposal: Proposal, tried: Scored, best: Scored, peak: Scored) -> bool:
@@ -43,8 +43,8 @@ def _is_kept(proposal: Proposal, tried: Scored, best: Scored, peak: Scored) -> b
     return not proposal.must_gain and not tried.loses_to(peak)
 
 
-def _with_magnitudes(scored: Scored, context: Context) -> Scored:
-    """An FP16 remainder needs each tensor's largest magnitude, which the first pass over the data does not measure."""
+def _with_later_statistics(scored: Scored, context: Context) -> Scored:
+    """With the statistics of the proposals' pass. Its magnitudes spare an FP16 remainder a pass of its own."""
     candidate = scored.candidate
     if candidate.statistics.magnitudes or candidate.settings.remainder != "fp16":
         return scored

@@ -1,4 +1,4 @@
-"""What refinement's steps measure on the data. Each measurement is made once."""
+"""What refinement's steps measure on the data. Steps that need the same measurement share it."""
 
 from collections.abc import Container, Sequence
 from functools import partial
@@ -39,7 +39,7 @@ class Measurements:
         with_rows = {region.anchor.name for region in row_regions(planned, self._regions)}
         with_rows |= planned.plan.float_inputs.keys()
         self.first = self._run_pass(planned, self._regions, with_rows, is_first=True)
-        """The first pass: the histograms and the channels' ranges, before any rewrite."""
+        """The histograms and the channels' ranges before any rewrite. `rewrite_choice` uses up its rows."""
 
     def rewrite_choice(self, unrewritten: Candidate) -> RewriteChoice:
         """The forms that each region could take."""

@@ -5,9 +5,12 @@ set aside.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 
 from onnxq.evaluation.evaluator import Evaluator
 from onnxq.passes.candidate import Candidate, PlannedModel
+from onnxq.passes.collect import collect
 from onnxq.progress import bar
 from onnxq.refine.measurements import Measurements
 from onnxq.refine.step import Context, State
@@ -42,4 +45,13 @@ def refine(
         for step in STEPS:
             state = step.run(state, context)
 
-    return state.best.candidate.with_float_layers_planned(), trials.listed(winner=state.best)
+    candidate = _with_magnitudes(state.best.candidate.with_float_layers_planned(), data)
+    return candidate, trials.listed(winner=state.best)
+
+
+def _with_magnitudes(candidate: Candidate, data: CalibrationData) -> Candidate:
+    """An FP16 remainder needs each tensor's largest magnitude. If no step's pass measured those, one more does."""
+    if candidate.settings.remainder != "fp16" or candidate.statistics.magnitudes:
+        return candidate
+    magnitudes = data.run_pass(partial(collect, candidate.model, {}, True)).magnitudes
+    return replace(candidate, statistics=replace(candidate.statistics, magnitudes=magnitudes))

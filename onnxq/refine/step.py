@@ -95,8 +95,8 @@ class Context:
 
     @property
     def may_leave_float(self) -> bool:
-        """Whether layers may be left in float for accuracy. With saved statistics they may not."""
-        return bool(self.planned.settings.max_float) and self.planned.frozen.allows_rewrites
+        """Whether layers may be left in float for accuracy. With saved statistics or a table they may not."""
+        return bool(self.planned.settings.max_float) and self.planned.frozen.ranges_are_free
 
 
 def _unchanged(planned: PlannedModel) -> PlannedModel:

@@ -23,12 +23,12 @@ STEPS: tuple[Step, ...] = (
     in_turn(
         # Rewrites are cumulative: rotations include per-token scales, which include smoothing.
         # So only the first of these three that is kept applies.
-        rotations.PROPOSAL,
+        rotations.PROPOSAL,  # only with --refine best
         per_token_scales.PROPOSAL,
         smoothing.PROPOSAL,
         clipping_search.PROPOSAL,
         bias_correction.PROPOSAL,
-        compensated_rounding.PROPOSAL,
+        compensated_rounding.PROPOSAL,  # not with --refine fast
     ),
     poor_result.STEP,
     outlier_clipping.STEP,

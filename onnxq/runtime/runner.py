@@ -1,6 +1,7 @@
 """What it takes to run a model, whichever runtime does it.
 
-To add a runtime, write one file with a `Backend` and its `Runner`, as `trtexec_backend.py` does.
+A new runtime is a file with a `Backend` and its `Runner`, as `trtexec_backend.py` is. An `Evaluator` can then judge
+models on it. For `bench` to time them there, it also needs a timer in `pipeline/bench.py`.
 """
 
 from collections.abc import Iterable, Iterator, Mapping

@@ -18,14 +18,14 @@ from onnxq.results.summary import REVERTED
 from onnxq.targets.formats import spelled
 
 Ranker = Callable[[], Sensitivity]
-Finisher = Callable[[Candidate], Model]
+Finish = Callable[[Candidate], Model]
 _Choice = frozenset[int]
 """The layer groups to leave in float, by their places in the ranking."""
 _LONGEST_SCAN = 64  # prefixes of the ranking are tried one by one up to this length
 
 
 def meet_budget(
-    candidate: Candidate, rank: Ranker, gates: Gates, finish: Finisher, first: Evaluator, wider: Evaluator | None
+    candidate: Candidate, rank: Ranker, gates: Gates, finish: Finish, first: Evaluator, wider: Evaluator | None
 ) -> tuple[Candidate, Sensitivity | None]:
     """The candidate with the least compute in float that passes the gates on fresh data, with 95% confidence.
 
@@ -77,7 +77,7 @@ class _BudgetSearch:
         candidate: Candidate,
         ranking: Sensitivity,
         gates: Gates,
-        finish: Finisher,
+        finish: Finish,
         evaluator: Evaluator,
         wider: Evaluator | None,
     ) -> None:

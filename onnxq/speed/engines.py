@@ -18,6 +18,7 @@ from onnxq.evaluation.pairing import paired_outputs, retyped
 from onnxq.graph.ir import Model
 from onnxq.numerics.arrays import as_array
 from onnxq.passes.boundary import Cut
+from onnxq.passes.half_rounding import with_half_rounding
 from onnxq.passes.overflow import has_half
 from onnxq.passes.prepare import runnable
 from onnxq.results.speed import EngineOutput, Speed
@@ -116,7 +117,9 @@ def _errors(
 ) -> list[EngineOutput]:
     """Each output's SQNR in both engines, and for the quantized model in onnxruntime."""
     batches = (retyped(batch, quantized) for batch in evaluator.batches())
-    simulated_db = _sqnrs_db(evaluator, run_batches(evaluator.runtime.open(quantized), batches), twins)
+    # FP16 is rounded as on a GPU. FP32's discrete choices are not followed, as the engine cannot follow them either.
+    simulation = evaluator.runtime.open(with_half_rounding(quantized, evaluator.runtime))
+    simulated_db = _sqnrs_db(evaluator, run_batches(simulation, batches), twins)
     engine_db = _sqnrs_db(evaluator, engine.outputs, twins)
     baseline_db = _sqnrs_db(evaluator, baseline.outputs, {name: name for name in twins})
     return [EngineOutput(name, engine_db[name], baseline_db[name], simulated_db[name]) for name in twins]

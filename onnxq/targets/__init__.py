@@ -12,8 +12,6 @@ TARGETS = ("tensorrt", "tensorrt8", "onnxruntime")
 GPUS = ("sm75", "sm80", "sm86", "sm89", "sm120")
 """The generations that TensorRT-RTX can plan for."""
 DEFAULT_GPU = "sm89"
-RUNTIMES = ("onnxruntime", "trtexec")
-"""What `bench` can time models in."""
 
 
 def target_named(name: str) -> "Target":

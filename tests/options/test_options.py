@@ -306,3 +306,12 @@ def test_numpy_scalars_are_written_as_plain_values(files):
     for wrong in ({"weight_bits": np.float32(6.5)}, {"percentile": np.float32("nan")}, {"asymmetric": np.int64(1)}):
         with pytest.raises(onnxq.Error, match=next(iter(wrong))):
             Recipe(**wrong)
+
+
+def test_a_flag_at_its_default_wins_beside_a_written_recipe(files):
+    cli("quantize m.onnx --data d.npy --min-sqnr 10 -o a.onnx")
+    cli("quantize m.onnx --data d.npy --recipe a.recipe.toml --min-sqnr 10 --max-float 5 -o b.onnx")
+    assert [json.loads(Path(f"{x}.scales.json").read_text())["recipe"]["max_float"] for x in "ab"] == [0, 5]
+    first(format="fp8").save("fp8.onnx")
+    refusal = cli("quantize m.onnx --data d.npy --recipe a.recipe.toml --scales fp8.scales.json", status=2)
+    assert "got --format int8" in refusal

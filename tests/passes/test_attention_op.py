@@ -7,6 +7,7 @@ from onnx.reference import ReferenceEvaluator
 import onnxq
 from onnxq.graph.load import load
 from onnxq.graph.to_proto import to_proto
+from onnxq.options.settings import Settings
 from onnxq.passes.prepare import prepare
 from tests.helpers import ops, quantize, run, sqnr
 from tests.nets import F32, Net, normal, value
@@ -44,7 +45,7 @@ def test_it_keeps_the_values_of_the_spec(form, is_static):
     optional = [name if name in feed else "" for name in OPTIONAL]
     outputs = ["y", "keys", "values"] if "past_key" in feed else ["y"]
     source = net.model(*net.op("Attention", *"qkv", *optional, out=outputs, **attrs))
-    model = to_proto(prepare(load(source), onnxq.Recipe(target="tensorrt")))
+    model = to_proto(prepare(load(source), Settings(target="tensorrt")))
     assert "Attention" not in ops(model)
     for want, got in zip(ReferenceEvaluator(source).run(None, feed), run(model, feed), strict=True):
         assert sqnr(want, got) > 100
@@ -57,7 +58,7 @@ def test_padding_on_the_left_gives_what_onnxruntime_gives(dtype):
     net = Net(23)
     inputs = [net.input(values.shape, name, dtype) for name, values in feed.items()]
     source = net.model(value(net.op("Attention", *inputs), None, dtype))
-    model = to_proto(prepare(load(source), onnxq.Recipe(target="tensorrt")))
+    model = to_proto(prepare(load(source), Settings(target="tensorrt")))
     assert sqnr(run(source, feed)[0], run(model, feed)[0]) > 55
 
 

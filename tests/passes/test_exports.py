@@ -14,6 +14,7 @@ from onnxruntime.quantization import quantize_dynamic
 import onnxq
 from onnxq.graph.load import load
 from onnxq.graph.to_proto import to_proto
+from onnxq.options.settings import Settings
 from onnxq.passes.prepare import prepare
 from tests.helpers import cli, constants, error_db, float_layers, ops, quantize, run, scales, session, spread_db, sqnr
 from tests.nets import F32, Net, cnn, mlp, normal, value
@@ -23,7 +24,7 @@ TOKENS = {"x": normal(16, 6, 32), "mask": np.tri(16, 6, 1, np.int32)}
 
 
 def prepared(model, target="tensorrt"):
-    return to_proto(prepare(load(model), onnxq.Recipe(target=target)))
+    return to_proto(prepare(load(model), Settings(target=target)))
 
 
 def attention(net, x, mask="", **attrs):

@@ -9,6 +9,7 @@ from onnx.reference import ReferenceEvaluator
 import onnxq
 from onnxq.graph.load import load
 from onnxq.graph.to_proto import to_proto
+from onnxq.options.settings import Settings
 from onnxq.passes.prepare import prepare
 from onnxq.passes.prepare.opset.raisings import RAISINGS
 from tests.helpers import PLAIN, error_db, ops, quantize, run
@@ -127,7 +128,7 @@ def grid_in_opset_20(model):
 def test_an_op_means_the_same_in_the_opset_that_is_written(kind, written):
     """The reference evaluator gives most old ops their newest meaning, so onnxruntime runs the source."""
     source = alone(*(OLD | NEW | CHANGED)[kind])
-    converted = to_proto(prepare(load(source), onnxq.Recipe(**WRITTEN[written])))
+    converted = to_proto(prepare(load(source), Settings(**WRITTEN[written])))
     want = run(source, X)[0]
     np.testing.assert_allclose(run(converted, X)[0], want, atol=1e-4)
     is_still_old = (kind, written) in (("norm by group", "19"), ("regions", "17"))
@@ -149,7 +150,7 @@ def test_ops_that_onnxruntime_lacks_are_lowered_by_the_spec(kind):
     if opset > onnx.defs.onnx_opset_version():
         pytest.skip("this onnx is older")
     source = alone(opset, build)
-    converted = to_proto(prepare(load(source), onnxq.Recipe(target="tensorrt8")))
+    converted = to_proto(prepare(load(source), Settings(target="tensorrt8")))
     onnx.checker.check_model(converted, full_check=True)
     np.testing.assert_allclose(run(converted, X)[0], by_the_spec(source), atol=1e-5)
 

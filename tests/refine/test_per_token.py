@@ -14,6 +14,7 @@ from scipy.linalg import block_diag, hadamard
 import onnxq
 from onnxq.graph.load import load
 from onnxq.graph.to_proto import to_proto
+from onnxq.options.settings import Settings
 from onnxq.passes.prepare import prepare
 from onnxq.passes.strip import strip_quantizers
 from onnxq.refine.rewrites.applying import apply_rewrites
@@ -135,7 +136,7 @@ def test_rewrites_are_exact_in_float_and_strip_undoes_them(op, block, offset, ta
     model, data = net.model(y), normal(9, 128) * F32([0, 1e-9, 1, 1, 1, 1, 1, 1, 30])[:, None]
     rewrites = [Rewrite("rotation", "x", -1, False, ["layer"], None, None, block=block)] if block else []
     rewrites += [] if offset is None else [Rewrite("per-token", "x", -1, False, ["layer"], None, None, offset=offset)]
-    rewritten, _ = apply_rewrites(prepare(load(model), onnxq.Recipe(target=target)), rewrites)
+    rewritten, _ = apply_rewrites(prepare(load(model), Settings(target=target)), rewrites)
     proto = to_proto(rewritten)
     assert error_db(model, proto, data) > 100
     read = inner_values(proto, data, [named(proto, "layer").input[0]]).popitem()[1]

@@ -5,7 +5,7 @@ import pytest
 
 from onnxq.graph.load import load
 from onnxq.graph.to_proto import to_proto
-from onnxq.options.recipe import Recipe
+from onnxq.options.settings import Settings
 from onnxq.passes.prepare import prepare
 from onnxq.refine.rewrites.applying import apply_rewrites
 from onnxq.storage.table import table_of
@@ -46,7 +46,7 @@ def test_rewrites_help_and_are_exact_in_float(kind):
     assert any(one["shifts"] if kind == "centring" else one["kind"] == kind for one in refined.table["rewrites"])
     assert error_db(model, refined, unseen) > error_db(model, plain, unseen) + 6
 
-    rewritten, _ = apply_rewrites(prepare(load(model), Recipe()), table_of(refined.table, "").rewrites)
+    rewritten, _ = apply_rewrites(prepare(load(model), Settings()), table_of(refined.table, "").rewrites)
     assert error_db(model, to_proto(rewritten), unseen) > 90
     added = ops(refined.model).count("Mul") - ops(model).count("Mul")
     assert refined.summary.rewrites["added_mul"] == added

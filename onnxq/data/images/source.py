@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxq.data.base import Request, Source
+from onnxq.data.base import Source, SourceRequest
 from onnxq.data.batch import RawFeed
 from onnxq.data.images.files import ImageFiles
 from onnxq.data.images.resizing import resized
@@ -25,7 +25,7 @@ _CHANNELS_FIRST = -3
 _CHANNELS_LAST = -1
 
 
-def open_images(request: Request) -> Source | None:
+def open_images(request: SourceRequest) -> Source | None:
     """The source for a folder that has images. If it has arrays too, an option for images must settle the choice."""
     paths = request.folder_files_with(_SUFFIXES)
     if not paths:

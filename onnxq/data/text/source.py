@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxq.data.base import ModelAccess, Request, Source
+from onnxq.data.base import ModelAccess, Source, SourceRequest
 from onnxq.data.batch import RawFeed
 from onnxq.data.disk_cache import DiskCache
 from onnxq.data.options import as_tuple
@@ -22,7 +22,7 @@ from onnxq.data.token_inputs import TokenInputs, mask_input, table_rows
 from onnxq.errors import Error, quoted
 
 
-def open_texts(request: Request) -> Source | None:
+def open_texts(request: SourceRequest) -> Source | None:
     """The source for data that has a tokenizer. All texts are read and checked now, and kept in a temporary file."""
     data = request.data
     if data.tokenizer is None:

@@ -50,7 +50,8 @@ class FrozenScales:
 
     activations: Mapping[str, Scale] = field(default_factory=dict)
     weights: Mapping[str, Scale] = field(default_factory=dict)
-    allows_rewrites: bool = True
+    ranges_are_free: bool = True
+    """False where the ranges come from a table or saved statistics. Rewrites and float layers are then ruled out."""
     widenable: Container[str] = ()
     """The activations whose scale is from a calibration cache. Where several must share one, all take the largest."""
     column_factors: Mapping[str, Array] = field(default_factory=dict)

@@ -71,7 +71,7 @@ class Region:
 
 def rewritable_regions(planned: PlannedModel) -> list[Region]:
     """The regions that may be rewritten: those where the user has given no scale and named no tensor."""
-    if not planned.frozen.allows_rewrites:
+    if not planned.frozen.ranges_are_free:
         return []
     settings = planned.settings
     uncalibrated = set(planned.uncalibrated)

@@ -85,7 +85,7 @@ def _with_affordable_attention(best: Scored, products: Mapping[str, LayerFormat]
     planned_with_all = with_all.with_float_layers_planned()
     # An attention whose next layer is float has no fused INT8 kernel, so the plan may keep them all float anyway.
     if products.keys() <= planned_with_all.plan.float_reasons.keys():
-        return best
+        return replace(best, candidate=with_all)  # so that the summary gives the plan's reason
 
     name = f"{spelled(layer_format.name for layer_format in products.values())} attention"
     least_db = best.sqnr_db - CONSTANTS.allowed_loss_db

@@ -39,6 +39,8 @@ def _propose(best: Candidate, measurements: Measurements) -> Candidate | None:
         moments = measured.moments.get(key)
         if moments is not None and _has_covariance(moments):
             weights |= _round_layers(best, layers, moments)
+    if not weights:
+        return None
     rounded = best.with_weights(weights)
     if best.solution.input_shifts:  # a bias correction was kept, and it is for the old levels
         return correct_biases(rounded, measurements)
