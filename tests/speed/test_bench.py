@@ -130,7 +130,9 @@ def test_engines_are_built_timed_and_compared(trtexec, tmp_path, version):
     assert (result.passed, result.warnings) == (False, [])
     (output,) = result.outputs
     assert output.sqnr_db == pytest.approx(spread_db(run(source, DATA)[0], run(model, DATA)[0]), abs=0.1)
-    assert output.simulated_sqnr_db == pytest.approx(output.sqnr_db, abs=0.1)
+    # It is `compare`'s figure, which rounds FP16. The stand-in for the engine does not round.
+    assert output.simulated_sqnr_db == pytest.approx(onnxq.compare(source, model, DATA).sqnr_db, abs=0.01)
+    assert output.simulated_sqnr_db == pytest.approx(output.sqnr_db, abs=1)
     assert output.baseline_sqnr_db > 50
     baseline, flags = onnx.load(tmp_path / "fp16.onnx"), json.loads((tmp_path / "fp16.json").read_text())
     assert flags["maxShapes"] == "'x:0':1x32,ids:1"
