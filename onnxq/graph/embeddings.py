@@ -23,12 +23,14 @@ def embedding_lookups(model: Model) -> list[Node]:
     if not lookups:
         return []
     constant_bytes = sum(tensor.values.nbytes for tensor in model.tensors().values() if isinstance(tensor, Constant))
+    all_lookups = set(lookups)
     found = []
     for node in lookups:
         table = node.inputs[0]
-        is_large = table.values.nbytes >= _LEAST_SHARE * constant_bytes
-        has_other_readers = any(reader not in lookups and reader.kind not in LAYER_OPS for reader in table.readers)
-        if is_large and not has_other_readers and np.isfinite(largest_magnitude(table.values)):
+        if table.values.nbytes < _LEAST_SHARE * constant_bytes:
+            continue
+        has_other_readers = any(reader not in all_lookups and reader.kind not in LAYER_OPS for reader in table.readers)
+        if not has_other_readers and np.isfinite(largest_magnitude(table.values)):
             found.append(node)
     return found
 

@@ -16,6 +16,8 @@ from onnxq.targets import target_named
 OWN_SCALES = "the model's own Q/DQ nodes are kept as they are. Run `onnxq strip` first to quantize it anew"
 FROZEN_WEIGHTS = "the table's weight scales are frozen. Add --refresh-weight-scales to choose them again"
 FROZEN_RANGES = "the table's activation scales are frozen. Calibrate with --data and no --scales to choose them again"
+UNREAD_BY_SENSITIVITY = ("refresh_weight_scales", "all_tensors", "remainder", "max_float")
+"""These get a warning from `sensitivity` in any format."""
 _SAVED_RANGES = "saved scales or statistics leave refinement only the weights and biases"
 _RANGE_OPTIONS = ("method", "percentile", "kl_variant", "global_scale")
 _WEIGHT_OPTIONS = ("weight_bits", "per_tensor_weights", "weight_scale", "full_range_weights", "block_size")

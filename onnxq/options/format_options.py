@@ -14,17 +14,17 @@ _WITHOUT_FLAG = ("set_aside", "overrides", "amax")
 _UNCHECKED = ("target", "format", *_OF_EVERY_FORMAT, *_WITHOUT_FLAG)
 
 
-def require_applicable(recipe: Recipe, settings: Settings) -> None:
-    """Refuse an option that the user asked for, if none of the job's formats has a use for it."""
+def require_applicable(recipe: Recipe, settings: Settings, unread: Sequence[str]) -> None:
+    """Refuse an option that none of the job's formats has a use for. The command itself drops those in `unread`."""
     for option, value in requested_options(recipe).items():
-        if value and option not in _UNCHECKED:
+        if value and option not in (*_UNCHECKED, *unread):
             _require_use(settings.formats, option, value, flag_for(option))
     for override in recipe.overrides:
         formats = [target_named(settings.target).formats[override.format]] if override.format else settings.formats
         for option, value in override.given.items():
             if option not in ("quantize", "format"):
                 _require_use(formats, option, value, f"{option} in {override.label}")
-    if recipe.remainder == "fp32" and has_fp16_layers(settings):
+    if recipe.remainder == "fp32" and "remainder" not in unread and has_fp16_layers(settings):
         raise Error(
             "got --remainder fp32, and layers whose format is fp16 are part of the remainder. Drop one of the two"
         )

@@ -8,10 +8,10 @@ from onnxq.errors import Error, quoted
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import INTEGER_LAYERS, layers_of
 from onnxq.graph.quantizers import model_encodings
-from onnxq.options.applicability import AFTER_PLANNING, BEFORE_PLANNING, Rule
+from onnxq.options.applicability import AFTER_PLANNING, BEFORE_PLANNING, UNREAD_BY_SENSITIVITY, Rule
 from onnxq.options.format_options import flag_for, has_fp16_layers, require_applicable
 from onnxq.options.job import Job, OpenScales
-from onnxq.options.recipe import Recipe, given_options, lists_every_option, requested_options
+from onnxq.options.recipe import Recipe, given_options, requested_options
 from onnxq.options.recorded import ADDED_TO, is_symmetric, recorded_refinement
 from onnxq.options.settings import Settings, require_runnable
 from onnxq.storage.metadata import read_metadata
@@ -43,7 +43,10 @@ def resolve(recipe: Recipe, job: Job) -> Resolved:
     options = given_options(recipe)
     if job.table is not None:
         _require_fitting(job.table, job.recorded, options)
-        options = _with_recorded(options, job.recorded)
+        recorded = dict(job.recorded)
+        if recipe.refresh_weight_scales and "weight_bits" not in job.table.recipe:
+            recorded.pop("weight_bits", None)  # it was inferred from rows that are now replaced, maybe from just one
+        options = _with_recorded(options, recorded)
     elif recipe.refresh_weight_scales and job.command == "quantize":
         raise Error(
             "--refresh-weight-scales is about a table's scales, and got no table. Drop it, or apply a table with "
@@ -53,7 +56,7 @@ def resolve(recipe: Recipe, job: Job) -> Resolved:
     if job.command != "plan":
         _require_float_layers(job.source, settings)
     settings = _with_format_of_source(settings, job, recipe)
-    require_applicable(recipe, settings)
+    require_applicable(recipe, settings, unread=UNREAD_BY_SENSITIVITY if job.command == "sensitivity" else ())
     settings = replace(settings, **_defaults_for(job, settings, recipe))
     resolved = _apply(BEFORE_PLANNING, Resolved(recipe, job, settings, _lost_refinement(recipe, job)))
     _require_samples(job, resolved.settings, recipe)
@@ -204,9 +207,7 @@ def _apply(rules: Sequence[Rule], resolved: Resolved, *facts: OpenScales) -> Res
 def _without(option: str, rule: Rule, resolved: Resolved) -> Resolved:
     settings = resolved.settings
     warnings = resolved.warnings
-    # A value that is kept is also written, and the recipe that onnxq wrote must rebuild with no warning.
-    is_as_written = rule.keeps_value and lists_every_option(resolved.recipe)
-    if _expects_effect(option, resolved) and not is_as_written:
+    if _expects_effect(option, resolved):
         reason = rule.reason.format(target=settings.target)
         warnings += (f"{_as_typed(option, getattr(resolved.recipe, option))} {rule.effect}: {reason}",)
     if not rule.keeps_value:

@@ -37,6 +37,7 @@ def prepare_and_plan(cut: Cut, options: Resolved, split: DataSplit | None) -> Pl
     planned = _plan(prepared, options.job.table)
     options = without_unused(replace(options, settings=settings), planned)
     if options.settings != settings:  # an option that does nothing must leave no trace, such as a higher opset
+        del prepared, planned
         prepared = prepare_verified(cut.front, options.settings, evaluator)
         planned = _plan(prepared, options.job.table)
     return Planning(prepared, planned, [*unreached, *options.warnings])

@@ -25,12 +25,10 @@ def mask_of_ignored_padding(model: Model, batches: Sequence[Batch], runtime: Run
     """The mask input, if the outputs stay the same whatever the other inputs hold where it is 0."""
     if len(model.graph.inputs) < 2:
         return None
-    masks = possible_masks([batch.feed for batch in batches])
     open_once = cache(lambda: runtime.open(model, optimized=False))
     for tensor in model.graph.inputs:
-        if tensor.name not in masks:
-            continue
-        padded = [batch for batch in batches if _has_tokens_and_padding(batch.feed[tensor.name])]
+        masked = [batch for batch in batches if tensor.name in possible_masks([batch.feed])]
+        padded = [batch for batch in masked if _has_tokens_and_padding(batch.feed[tensor.name])]
         if padded and all(_ignores_padding(open_once(), batch, tensor.name) for batch in padded[:_TRIED_BATCHES]):
             return tensor.name
     return None

@@ -15,6 +15,7 @@ from onnxq.evaluation.contender import Observed
 from onnxq.evaluation.criteria import Criteria, Outputs
 from onnxq.evaluation.evaluator import Evaluator
 from onnxq.evaluation.pairing import paired_outputs, retyped
+from onnxq.evaluation.reference import ReferenceRun
 from onnxq.graph.ir import Model
 from onnxq.numerics.arrays import as_array
 from onnxq.passes.boundary import Cut
@@ -65,7 +66,7 @@ def time_engines(fp32: Cut, quantized: Cut, samples: Samples, batches: Sequence[
         quantized_engine = _TimedEngine(engine, quantized.source, batches)
 
         baseline, baseline_flags = half_baseline(source, samples, runtime, trtexec.version)
-        baseline = fp32.rejoined(baseline)
+        baseline = replace(fp32.rejoined(baseline), files=[])  # it is no longer the source's file
         engine = TrtexecBackend(trtexec, "fp16", baseline_flags, profile).open(baseline)
         baseline_engine = _TimedEngine(engine, baseline, batches)
 
@@ -127,15 +128,17 @@ def _errors(
 
 def _sqnrs_db(evaluator: Evaluator, results: Iterable[Outputs], twins: Mapping[str, str]) -> dict[str, float]:
     """The SQNR of each FP32 output's twin, from a model's results for the evaluator's runs."""
-    observed = []
-    for run, result in zip(evaluator.runs, results, strict=True):
+
+    def as_observed(run: ReferenceRun, result: Outputs) -> Observed:
         outputs = {}
         for name, twin in twins.items():
             want = as_array(run.outputs[name])
             got = as_array(result[twin])
             # TensorRT may give an output other axes of length 1.
             outputs[name] = got.reshape(want.shape) if got.size == want.size else got
-        observed.append(Observed(held=outputs, free=outputs))
+        return Observed(held=outputs, free=outputs)
+
+    observed = map(as_observed, evaluator.runs, results)
     return {output.name: output.sqnr_db for output in evaluator.accumulate(observed).result().outputs}
 
 

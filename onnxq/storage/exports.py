@@ -201,7 +201,8 @@ def _source_scales(table: Table) -> dict[str, float]:
             "Quantize again with --refine none (and --all-tensors)"
         )
     for row in table.rows:
-        if row.encoding != INT8_ENCODING:
+        is_foreign_weight = row.kind == "weight" and not row.encoding.is_supported  # no weight is exported
+        if row.encoding != INT8_ENCODING and not is_foreign_weight:
             raise Error(
                 f"{table.label}: got {row.format.upper()} scales, and this format holds only INT8's. Use json or csv"
             )

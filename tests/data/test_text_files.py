@@ -4,6 +4,7 @@ import csv
 import json
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from hypothesis import given
@@ -147,3 +148,7 @@ def test_the_column_is_about_the_file_that_has_columns():
 def test_bad_tables(name, content, words):
     with pytest.raises(onnxq.Error, match=words):
         feeds(encoder(), texts(write(name, content)))
+
+
+def test_records_may_hold_arrays_beside_their_texts():
+    assert_reads([{"text": text, "embedding": np.zeros(3)} for text in QUERIES], QUERIES)

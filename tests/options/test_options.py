@@ -268,7 +268,9 @@ def test_rebuilding_from_a_written_recipe_gets_no_warning(files, flags):
     first(method="percentile", percentile=99.9, weight_bits=7).save("t.onnx")
     assert ("does nothing" in cli("quantize m.onnx --data d.npy --min-sqnr 10 -o a.onnx", flags)) == bool(flags)
     rebuild = f"quantize m.onnx --data d.npy --recipe a.recipe.toml {'--scales t.scales.json' * ('--scales' in flags)}"
-    assert "does nothing" not in cli(rebuild, "-o b.onnx")
+    # Only an option that may yet matter stays in the recipe, and so gets its remark again.
+    rebuilt = cli(rebuild, "-o b.onnx")
+    assert rebuilt.count("does nothing") == rebuilt.count("most likely does nothing") == ("--percentile" in flags)
     assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
     assert "--global-scale 3.0 does nothing" in cli(rebuild, "--global-scale 3")
 
@@ -315,3 +317,17 @@ def test_a_flag_at_its_default_wins_beside_a_written_recipe(files):
     first(format="fp8").save("fp8.onnx")
     refusal = cli("quantize m.onnx --data d.npy --recipe a.recipe.toml --scales fp8.scales.json", status=2)
     assert "got --format int8" in refusal
+
+
+def test_one_narrow_weight_in_a_table_does_not_narrow_the_refreshed_ones():
+    made = quantize(MODEL, DATA, target="onnxruntime", overrides=[{"nodes": "fc0", "weight_bits": 4}], **PLAIN)
+    result = quantize(MODEL, scales=onnxq.table(made.model), refresh_weight_scales=True)
+    assert {row["bits"] for row in result.table["tensors"] if row["kind"] == "weight" and row["dtype"] != "int32"} == {
+        8
+    }
+
+
+def test_sensitivity_warns_of_what_it_never_reads_in_any_format():
+    recipe = Recipe(format="int4", all_tensors=True, remainder="fp32", overrides=[{"nodes": "fc0", "format": "fp16"}])
+    resolved = resolve(recipe, Job(command="sensitivity", source=load(MODEL), has_data=True))
+    assert resolved.warnings == ("--all-tensors does nothing: `sensitivity` uses no table",)

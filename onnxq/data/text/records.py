@@ -99,8 +99,10 @@ def _text_columns(rows: Sequence[Mapping[str, Any]], records: Records, takes_pai
     texts = {name: [row[name] for row in rows if _is_words(row.get(name))] for name in names}
     textual = [name for name in names if texts[name]]
     prose = [name for name in textual if any(_is_prose(text) for text in texts[name])]
-    filled = [name for name in names if any(row.get(name) != "" for row in rows)]
-    may_be_pairs = takes_pairs and records.is_tabbed and len(textual) == len(filled) == 2
+    may_be_pairs = False
+    if takes_pairs and records.is_tabbed:  # only then is every field a string
+        filled = [name for name in names if any(row.get(name) != "" for row in rows)]
+        may_be_pairs = len(textual) == len(filled) == 2
     if may_be_pairs:
         # Beside one column of prose, single words may as well be ids as queries.
         if len(prose) != 1:
