@@ -1,5 +1,7 @@
 """Making a model return its inner tensors, also those inside If, Loop and Scan."""
 
+from collections.abc import Container
+
 import numpy as np
 import onnx
 from onnx import helper
@@ -42,6 +44,16 @@ def tap(model: Model, tensor: Tensor, graph: Graph) -> str:
 def tap_shape(model: Model, tensor: Tensor) -> str:
     """Add an output that holds the shape of a tensor of the main graph."""
     return tap(model, model.add(model.graph, "Shape", [tensor], "tap"), model.graph)
+
+
+def run_early(model: Model, original_nodes: Container[Node]) -> None:
+    """Put each added node right after what it reads. Open the model `in_order` for that to take effect.
+
+    onnxruntime would run a node that only measures a tensor last of all, and so keep every measured tensor alive.
+    """
+    for graph in model.graphs():
+        graph.nodes.sort(key=lambda node: node in original_nodes)
+    model.tidy()
 
 
 def _out_of_branch(model: Model, flat: Tensor, branch: Graph, node: Node) -> Tensor:

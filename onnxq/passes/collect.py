@@ -76,6 +76,7 @@ class StatisticsProbe(Probe):
             self.watch(name, self.tensors[name], self.home(name, readers))
         self._watched = list(watched)
         self._extremes = _watch_extremes(self) if magnitudes else []
+        self.has_measuring_nodes = magnitudes
 
     def statistics(self, batch: Batch, values: Mapping[Any, Array]) -> Statistics:
         """The histograms and largest magnitudes of one batch."""

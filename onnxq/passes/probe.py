@@ -5,7 +5,7 @@ from typing import Any
 
 from onnxq.data.batch import Batch
 from onnxq.graph.ir import Graph, Model, Tensor
-from onnxq.graph.taps import tap
+from onnxq.graph.taps import run_early, tap
 from onnxq.progress import bar
 from onnxq.runtime.ort_backends import Runtime
 from onnxq.runtime.parallel import Result, run_each
@@ -18,6 +18,8 @@ class Probe:
         self.model = model.copy()
         self.tensors = self.model.tensors()
         self.nodes = self.model.nodes_by_name()
+        self.has_measuring_nodes = False
+        """Whether nodes were added that reduce inner tensors, which should be freed as soon as those have run."""
         self._outputs: dict[Any, str] = {}
 
     def watch(self, key: Any, tensor: Tensor, graph: Graph | None = None) -> None:
@@ -68,7 +70,9 @@ class Probe:
         def work(batch: Batch, values: dict[str, Any]) -> tuple[int, Result]:
             return batch.count, digest(batch, self.picked(values))
 
+        if self.has_measuring_nodes:
+            run_early(self.model, set(self.nodes.values()))
         with bar(title, "samples") as progress:
-            for count, result in run_each(self.model, runtime, batches, work):
+            for count, result in run_each(self.model, runtime, batches, work, in_order=self.has_measuring_nodes):
                 yield result
                 progress.update(count)

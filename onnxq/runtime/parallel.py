@@ -25,11 +25,16 @@ Result = TypeVar("Result")
 
 
 def run_each(
-    model: Model, runtime: Runtime, batches: Iterable[Batch], digest: Callable[[Batch, dict[str, Any]], Result]
+    model: Model,
+    runtime: Runtime,
+    batches: Iterable[Batch],
+    digest: Callable[[Batch, dict[str, Any]], Result],
+    *,
+    in_order: bool = False,
 ) -> Iterator[Result]:
     """What `digest` makes of each batch and the model's outputs, in order. It is called on any thread."""
     parallel_runs, shared_runtime = plan_threads(model, runtime)
-    runner = shared_runtime.open(model)
+    runner = shared_runtime.open(model, in_order=in_order)
     output_bytes = 0
 
     def work(batch: Batch) -> Result:
@@ -43,7 +48,7 @@ def run_each(
     yield from map(work, islice(batches, 1))
     if parallel_runs > 1 and output_bytes > _LARGEST_SHARED_BYTES:
         del runner  # or two sessions would be alive at once
-        runner = runtime.open(model)
+        runner = runtime.open(model, in_order=in_order)
         parallel_runs = 1
     yield from map_in_threads(work, batches, parallel_runs)
 

@@ -10,7 +10,7 @@ import onnx
 from onnxq.data.batch import Batch
 from onnxq.errors import Error
 from onnxq.graph.ir import FLOAT16, FLOAT32, Graph, Model, Tensor
-from onnxq.graph.taps import can_tap, tap
+from onnxq.graph.taps import can_tap, run_early, tap
 from onnxq.numerics.arrays import Array, largest_magnitude
 from onnxq.passes.collect import SAME_VALUES
 from onnxq.passes.prepare.widen import widen_half_precision
@@ -133,10 +133,7 @@ def _open_probe(model: Model, names: list[str], runtime: Runtime, *, widened: bo
         maximum = _add_reduction(copy, graph, "ReduceMax", tensor)
         outputs[name] = (minimum, maximum)
 
-    # With the new nodes first, `tidy` puts each right after what it reads. Run last, they would keep all tensors alive.
-    for graph in copy.graphs():
-        graph.nodes.sort(key=lambda node: node in original_nodes)
-    copy.tidy()
+    run_early(copy, original_nodes)
     return _RangeProbe(runtime.open(copy, in_order=True), outputs, in_half)
 
 
