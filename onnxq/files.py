@@ -5,12 +5,13 @@ import json
 import math
 import os
 import secrets
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from onnxq.errors import Error
+from onnxq.errors import Error, raise_if_out_of_memory
 
 PathLike = str | os.PathLike[str]
 Writer = Callable[[BinaryIO], object]
@@ -164,3 +165,14 @@ def read_text(path: Path, expected: str, largest: int) -> str:
         raise Error(f"{path}: {cause.strerror}; expected {expected}") from cause
     except UnicodeError as cause:
         raise Error(f"{path}: got bytes that are not UTF-8, expected {expected}. Save it as UTF-8") from cause
+
+
+@contextmanager
+def temporary_space(content: str) -> Iterator[None]:
+    """Explain a failure to write a temporary file. `content` says what it was to hold."""
+    try:
+        yield
+    except OSError as cause:
+        raise_if_out_of_memory(cause)
+        folder = tempfile.tempdir or "a temporary folder"
+        raise Error(f"cannot keep {content} in {folder}: {cause.strerror}. Set TMPDIR to a larger disk") from cause

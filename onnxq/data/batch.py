@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxq.errors import Error
+
 LABELS_KEY = "labels"
 """The key under which an `.npz` or a dict may hold labels beside the inputs."""
 
@@ -28,6 +30,20 @@ class Batch:
     """For a later step of a sequence: each input whose state is from the batch just before, with its output."""
     continues_sample: bool = False
     """Whether it counts as one sample with the batch before it."""
+    position: int = 0
+    """Where its first sample stands in the order by content, if the data is read in that order."""
+    joined_numbers: Sequence[int] = ()
+    """If rows were joined: the number of each one's sample, as they need not have been neighbours."""
+
+    @property
+    def numbers(self) -> list[int]:
+        """The number of each of its samples in the whole data."""
+        return list(self.joined_numbers or range(self.first, self.first + self.count))
+
+    @property
+    def run_count(self) -> int:
+        """How many batches it was before any were joined to reach the user's batch size."""
+        return len(self.joined_from) or 1
 
     @property
     def samples(self) -> int:
@@ -80,7 +96,15 @@ def joined(group: list[Batch]) -> Batch:
         return head
     rows = {name: np.concatenate([batch.feed[name] for batch in group]) for name in head.stacked}
     count = sum(batch.count for batch in group)
-    return Batch(head.feed | rows, count, head.first, head.origin)
+    numbers = [number for batch in group for number in batch.numbers]
+    return Batch(head.feed | rows, count, head.first, head.origin, position=head.position, joined_numbers=numbers)
+
+
+def joined_rows(rows: list[Batch]) -> Batch:
+    """The rows that fill a model's fixed batch, as one."""
+    if not all(can_join(rows[0], row) for row in rows[1:]):
+        raise Error(f"{rows[-1].label}: got samples that differ in shape, expected {len(rows)} alike")
+    return joined(rows)
 
 
 @dataclass(frozen=True)

@@ -1,33 +1,56 @@
-"""Reading a stream more than once without holding it in memory."""
+"""Keeping items in a temporary file. It has no name, so nothing is left behind, however the process ends."""
 
 import pickle
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, BinaryIO, Generic, TypeVar
 
-from onnxq.errors import Error
+from onnxq.files import temporary_space
 
 Item = TypeVar("Item")
 
 
-class DiskCache(Generic[Item]):
-    """A stream that can be read many times. Items are drawn as first wanted, and kept in a temporary file."""
+class DiskList(Generic[Item]):
+    """A list that can only grow."""
 
-    def __init__(self, stream: Iterable[Item]) -> None:
-        self._stream = iter(stream)
-        with _disk_errors_explained():
+    def __init__(self) -> None:
+        with temporary_space("samples"):
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._offsets = [0]
         """Where each item starts in the file, and where the next one will."""
         weakref.finalize(self, _close, self._file)
 
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Item:
+        self._file.seek(self._offsets[index])
+        item: Item = pickle.load(self._file)
+        return item
+
+    def append(self, item: Item) -> int:
+        """Add an item, and return its index."""
+        with temporary_space("samples"):
+            self._file.seek(self._offsets[-1])
+            pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
+            self._file.flush()
+        self._offsets.append(self._file.tell())
+        return len(self) - 1
+
+
+class DiskCache(Generic[Item]):
+    """A stream that can be read many times. Items are drawn as first wanted."""
+
+    def __init__(self, stream: Iterable[Item]) -> None:
+        self._stream = iter(stream)
+        self._items: DiskList[Item] = DiskList()
+
     def __iter__(self) -> Iterator[Item]:
         index = 0
-        while index < len(self._offsets) - 1 or self._draw():
-            self._file.seek(self._offsets[index])
-            yield pickle.load(self._file)
+        while index < len(self._items) or self._draw():
+            yield self._items[index]
             index += 1
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -43,22 +66,9 @@ class DiskCache(Generic[Item]):
     def _draw(self) -> bool:
         """Move the next item from the stream to the file. Returns whether there was one."""
         for item in self._stream:
-            with _disk_errors_explained():
-                self._file.seek(self._offsets[-1])
-                pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
-                self._file.flush()
-            self._offsets.append(self._file.tell())
+            self._items.append(item)
             return True
         return False
-
-
-@contextmanager
-def _disk_errors_explained() -> Iterator[None]:
-    try:
-        yield
-    except OSError as cause:
-        folder = tempfile.tempdir or "a temporary folder"
-        raise Error(f"cannot keep samples in {folder}: {cause.strerror}. Set TMPDIR to a larger disk") from cause
 
 
 def _close(file: BinaryIO) -> None:

@@ -6,6 +6,7 @@ from 0, and are the unit in which data is selected, shared out and set aside.
 
 import math
 import random
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
@@ -17,7 +18,8 @@ from pathlib import Path
 import numpy as np
 
 from onnxq.data.base import Kind, Source
-from onnxq.data.batch import Batch, can_join, joinable_groups, joined
+from onnxq.data.batch import Batch, joinable_groups, joined, joined_rows
+from onnxq.data.content_order import ContentOrder
 from onnxq.data.disk_cache import DiskCache
 from onnxq.data.fitting import InputValues, input_values
 from onnxq.data.guessing import possible_images
@@ -43,7 +45,7 @@ class Selection:
     without: Collection[int] = ()
 
     def __contains__(self, run: int) -> bool:
-        return run in self.only and run not in self.without
+        return run <= self.last and self.only[bisect_left(self.only, run)] == run and run not in self.without
 
     @property
     def last(self) -> int:
@@ -118,12 +120,25 @@ class Samples:
         self._peeked: Iterator[Batch] | None = None
         self._run_count: int | None = None
         self._reservoir: list[Batch] = []
+        self._order: ContentOrder | None = None
+        self._joins_rows = True
         self._cache: DiskCache[Batch] | None = None
         if repeated and not source.repeats:
             self._cache = DiskCache(self._read(Selection()))
 
     def __iter__(self) -> Iterator[Batch]:
         return self.selected(Selection())
+
+    def sort_by_content(self, order: ContentOrder | None = None) -> None:
+        """From now on, number and read the runs in an order that only their content decides.
+
+        Call it before any other read. It takes a pass over the data, unless another process has found the `order`.
+        """
+        self._joins_rows = False  # the order decides which rows share a fixed batch
+        if order is None:
+            order = ContentOrder.of(self._from_source(Selection()), lambda: self._layout.fixed_batch)
+        self._order = order
+        self._record_counts(order.samples, order.left_over, runs=len(order.runs))
 
     def image_inputs(self, batch: Batch) -> list[str]:
         """The inputs that hold a batch of images, whether those came as image files or as arrays."""
@@ -142,6 +157,8 @@ class Samples:
 
     def run_count(self) -> int:
         """How many runs the data holds. Arrays and images are counted without being read."""
+        if self._order is not None:
+            return len(self._order.runs)
         if self._cache is not None:
             self._cache.filled()
         elif self._run_count is None:
@@ -169,10 +186,10 @@ class Samples:
             stream = self._peeked
             self._peeked = None
             return stream
-        if self._cache is None:
-            return self._read(selection)
-        batches = islice(self._cache, selection.last + 1)
-        return (batch for run, batch in enumerate(batches) if run in selection)
+        if self._order is None:
+            return self._completed(self._from_source(selection))
+        runs = [run for run in range(len(self._order.runs)) if run in selection]
+        return self._completed(self._order.read(runs, lambda units: self._from_source(Selection(units))))
 
     def batched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Join neighbours of one shape, up to the batch size that the user asked for."""
@@ -183,6 +200,9 @@ class Samples:
 
     def opener(self, data: Data) -> Callable[[], "Samples"]:
         """A function that opens the same samples in another process, if possible without the whole model."""
+        return partial(_in_order, self._unordered_opener(data), self._order)
+
+    def _unordered_opener(self, data: Data) -> Callable[[], "Samples"]:
         if self._reopen is not None:
             if data.tokenizer:
                 data = replace(data, tokenizer=Path(data.tokenizer).absolute())
@@ -195,6 +215,19 @@ class Samples:
             rows_are_samples=self._layout.rows_are_samples is True,
         )
 
+    def _completed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The last stage of reading, once the batches are in their order."""
+        for batch in batches:
+            self.profile.note(batch)
+            yield batch
+
+    def _from_source(self, selection: Selection) -> Iterator[Batch]:
+        """Some batches, numbered and ordered as the source gives them."""
+        if self._cache is None:
+            return self._read(selection)
+        batches = islice(self._cache, selection.last + 1)
+        return (batch for run, batch in enumerate(batches) if run in selection)
+
     def _read(self, selection: Selection) -> Iterator[Batch]:
         """One pass over the source. A pass that reaches the end records how many samples and runs there are."""
         used = 0
@@ -206,7 +239,7 @@ class Samples:
             if run in selection:
                 loaded.append(self._load(piece))
             # A fixed batch may be filled from several files.
-            if not piece.is_row or pieces_in_run >= self._layout.fixed_batch:
+            if not (piece.is_row and self._joins_rows) or pieces_in_run >= self._layout.fixed_batch:
                 if loaded:
                     yield self._finish_run(loaded, run)
                 used += pieces_in_run * piece.count
@@ -217,12 +250,15 @@ class Samples:
                     return
             if used + pieces_in_run >= (self.data.max_samples or math.inf):
                 break
+        self._record_counts(used, left_over=pieces_in_run, runs=run)
+
+    def _record_counts(self, used: int, left_over: int, runs: int) -> None:
         self.profile.used = used
-        self.profile.left_over = pieces_in_run
-        self._run_count = run
+        self.profile.left_over = left_over
+        self._run_count = runs
         if not used:
             needed = self._layout.fixed_batch
-            raise Error(f"data: got {pieces_in_run} samples, expected at least {needed}, the model's batch size")
+            raise Error(f"data: got {left_over} samples, expected at least {needed}, the model's batch size")
 
     def _pieces(self) -> Iterator[_Piece]:
         first_sample = 0
@@ -248,11 +284,7 @@ class Samples:
         return deepcopy(piece.load())  # a calibration reader may fill the same array again for the next sample
 
     def _finish_run(self, rows: list[Batch], run: int) -> Batch:
-        """Join the rows of one run, and record it."""
-        if not all(can_join(rows[0], row) for row in rows[1:]):
-            raise Error(f"{rows[-1].label}: got samples that differ in shape, expected {len(rows)} alike")
-        batch = joined(rows)
-        self.profile.note(batch)
+        batch = joined_rows(rows)
         if not self.can_repeat:
             self._offer_to_reservoir(batch, run)
         return batch
@@ -283,6 +315,13 @@ def _without_graph(tensor: Tensor) -> Variable:
 def _reopened(data: Data, inputs: Sequence[Tensor], ignored: Sequence[Path], rows_are_samples: bool) -> Samples:
     source = open_source(data, inputs, ignored)
     return Samples(data, source, inputs, row_test=rows_are_samples, repeated=False)
+
+
+def _in_order(reopen: Callable[[], Samples], order: ContentOrder | None) -> Samples:
+    samples = reopen()
+    if order is not None:
+        samples.sort_by_content(order)
+    return samples
 
 
 def _exhaust(batches: Iterable[Batch]) -> None:

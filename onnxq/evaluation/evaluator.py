@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import chain
 
+import numpy as np
+
 from onnxq.data.batch import Batch
 from onnxq.data.disk_cache import DiskCache
 from onnxq.evaluation.accumulator import ErrorAccumulator
@@ -14,7 +16,7 @@ from onnxq.evaluation.observer import Observer, contender_on
 from onnxq.evaluation.reference import OutputLayout, Reference, ReferenceRun
 from onnxq.evaluation.stress import Stress, StressSource
 from onnxq.evaluation.tasks.base import Task
-from onnxq.evaluation.tasks.classify import Classify
+from onnxq.evaluation.tasks.classify import Classify, as_logits
 from onnxq.evaluation.tasks.language import Language, probability_weighted
 from onnxq.graph.ir import Model
 from onnxq.numerics.arrays import Array
@@ -131,6 +133,13 @@ class Evaluator:
         observed = self._observe(self.contender(model), self.runtime, self.runs)
         return self._weighed_errors(observed).sample_noises()
 
+    def by_run(self, noises: Array) -> Array | None:
+        """What `noises` gave, added up for each run. None if a sample spans several runs, as a decoder's steps do."""
+        sizes = [run.batch.count for run in self.runs]
+        if sum(sizes) == len(noises):
+            return np.add.reduceat(noises, np.cumsum(sizes) - sizes)
+        return noises if len(noises) == len(sizes) else None
+
     @cached_property
     def signals(self) -> dict[str, SignalAndNoise]:
         """The signal in each tensor and part, as `noises` takes it."""
@@ -138,10 +147,11 @@ class Evaluator:
 
     def weighed(self, run: ReferenceRun, outputs: Outputs) -> Outputs:
         """A model's outputs for a run, as refinement judges them."""
-        name = self.token_logits
-        if name is None or outputs[name].shape != run.outputs[name].shape:
+        task = self.logits_task
+        if task is None or outputs[task.output].shape != run.outputs[task.output].shape:
             return outputs
-        return outputs | {name: probability_weighted(outputs[name], run.outputs[name])}
+        weigh = probability_weighted if isinstance(task, Language) else as_logits
+        return outputs | {task.output: weigh(outputs[task.output], run.outputs[task.output])}
 
     def accumulate(self, observed: Iterable[Observed]) -> ErrorAccumulator:
         """The errors of a model's outputs, for all the runs or for the first few."""

@@ -48,9 +48,9 @@ class TopOne:
         batch = expected.batch
         wanted = [as_array(expected.outputs[name]) for name in self._answers]
         self._labels = class_indices(self._labels, wanted, batch.count)
-        labels = self._labels[batch.first : batch.first + batch.count]
-        if len(labels) < batch.count:
+        if max(batch.numbers) >= len(self._labels):
             raise Error(f"labels: got {len(self._labels)}, expected one for each sample, and there is a {batch.label}")
+        labels = self._labels[batch.numbers]
         for name, want in zip(self._answers, wanted, strict=True):
             guesses = _guesses(want, as_array(outputs[name]), labels)
             if guesses is None:

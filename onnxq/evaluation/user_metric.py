@@ -48,7 +48,7 @@ class UserMetric:
         if "inputs" in self._extras:
             self._extras["inputs"].append(batch.feed)
         if "indices" in self._extras:
-            self._extras["indices"].append(list(range(batch.first, batch.first + batch.count)))
+            self._extras["indices"].append(batch.numbers)
 
     def fill(self, result: Comparison, with_bound: bool) -> Comparison:
         """The result with the metric. Its bound takes a dozen more calls of the function."""

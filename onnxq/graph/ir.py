@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from mmap import mmap
 from pathlib import Path
 from typing import Any
 
@@ -199,8 +198,6 @@ class Model:
     """What messages call it."""
     files: list[Path] = field(default_factory=list)
     """The file that it was read from, then its sidecars."""
-    mapped: list[mmap] = field(default_factory=list)
-    """The memory-mapped sidecars. Only the model that was loaded has them, and its copies do not."""
 
     @property
     def name(self) -> str:

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from onnxq.files import PathLike
 from onnxq.graph.external_data import Content, Sidecars, location_of, values_in
 from onnxq.graph.from_proto import from_proto
 from onnxq.graph.ir import Model
+from onnxq.graph.spill import note_mapped
 from onnxq.graph.wire import IN_PLACE, parse_without_weights
 from onnxq.numerics.arrays import Array
 
@@ -50,7 +50,9 @@ def load(source: ModelSource, label: str = "the model") -> Model:
 
     model = from_proto(proto, read, str(path))
     model.files = [path, *sidecars.mapped]
-    model.mapped = [content for content in sidecars.mapped.values() if isinstance(content, mmap.mmap)]
+    for content in sidecars.mapped.values():
+        if isinstance(content, mmap.mmap):
+            note_mapped(content)
     return model
 
 
@@ -68,13 +70,6 @@ def model_files(path: Path) -> list[Path]:
     proto, _ = _parse(path)
     from_proto(proto, note_sidecar, str(path))
     return [path, *found]
-
-
-def release_sidecars(model: Model) -> None:
-    """Give the memory of a model's mapped sidecars back. A weight that is used again is read again."""
-    if sys.platform != "win32":  # which has no madvise
-        for content in model.mapped:
-            content.madvise(mmap.MADV_DONTNEED)
 
 
 def _parse(path: Path) -> tuple[onnx.ModelProto, Content]:

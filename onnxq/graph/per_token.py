@@ -37,6 +37,8 @@ class RowScaling:
     """The tensor whose rows are divided."""
     mul: Node
     """The Mul that scales the product's rows back."""
+    div: Node
+    """The Div that divides them."""
 
 
 def divided_row_step(offset: int) -> float:
@@ -99,7 +101,7 @@ def row_scaling(node: Node) -> RowScaling | None:
     if mul is None or mul.kind != "Mul" or upstream_of(mul.inputs[1], ("Cast",)) is not scales:
         return None
     # Only a name tells these nodes from a user's own, whose Adds need not undo each other.
-    return RowScaling(div.inputs[0], mul) if "_row_scales" in scales.name else None
+    return RowScaling(div.inputs[0], mul, div) if "_row_scales" in scales.name else None
 
 
 def biased_result(node: Node) -> Tensor:

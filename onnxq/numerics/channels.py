@@ -5,7 +5,7 @@ sign. The mean excess of the largest few over the next is the scale of an expone
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -69,6 +69,10 @@ class ChannelStatistics:
         for rank in range(other.peaks.shape[1]):
             peaks = _with_peak(peaks, other.peaks[:, rank : rank + 1])
         self.peaks = peaks
+
+    def without_loudest(self) -> "ChannelStatistics":
+        """As if each channel's largest peak had not been seen, if there is another."""
+        return replace(self, peaks=self.peaks[:, 1:]) if self.peaks.shape[1] > 1 else self
 
     @property
     def is_finite(self) -> bool:

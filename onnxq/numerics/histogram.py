@@ -196,6 +196,12 @@ class Statistics:
     def empty(names: Iterable[str]) -> "Statistics":
         return Statistics(histograms={name: Histogram() for name in names})
 
+    def add_tensors_of(self, other: "Statistics") -> None:
+        """Take in what the same samples gave in another section of the model."""
+        self.samples = other.samples
+        self.histograms |= other.histograms
+        self.magnitudes |= other.magnitudes
+
     def merge(self, other: "Statistics") -> None:
         self.samples += other.samples
         for name, histogram in other.histograms.items():

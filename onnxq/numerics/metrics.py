@@ -12,7 +12,6 @@ EXACT_DB = 200.0
 _BLOCK = 1 << 20  # values that are widened to float64 at a time
 _STANDARD_ERRORS = 1.5  # a difference within so many may be chance
 _MOST_CHANCE_DB = 4.0  # a larger loss is never put down to chance
-_VAGUE_SHARE = 0.37  # taking this share off a noise lowers it by 2 dB
 
 
 @dataclass
@@ -99,13 +98,6 @@ def is_worse(noises: Array, others: Array, allowance_db: float) -> bool:
         return loss_db > 0
     excess = noises - others * 10 ** (allowance_db / 10)
     return float(excess.sum()) > _margin_of_sum(excess)
-
-
-def is_vague(noises: Array) -> bool:
-    """Whether a few of `noises`, [runs], hold so much of their sum that chance could move it by 2 dB."""
-    if len(noises) < 2 or not np.isfinite(noises).all():
-        return False
-    return _margin_of_sum(noises) > _VAGUE_SHARE * noises.sum()
 
 
 def _margin_of_sum(values: Array) -> float:

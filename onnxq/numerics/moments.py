@@ -1,26 +1,10 @@
 """The mean and the covariance of a stream of rows, in bounded memory. GPTQ takes its Hessian from them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from onnxq.numerics.arrays import Array, ceil_div
-
-_BLOCKS = (1536, 768, 384, 192, 96, 48, 24)
-_FLOAT32_BYTES = 4
-
-
-def block_size(features: Sequence[tuple[int, int]], budget: int) -> int:
-    """The widest diagonal block with which the covariances of all layers fit in `budget` bytes.
-
-    `features` has a pair for each layer: its number of groups, and the number of features in a group.
-    """
-    for block in _BLOCKS:
-        entries = sum(groups * size * min(size, block) for groups, size in features)
-        if _FLOAT32_BYTES * entries <= budget:
-            return block
-    return _BLOCKS[-1]
 
 
 @dataclass

@@ -78,6 +78,19 @@ def compensated_levels(
     return number_format.cast(levels)[:, original_order].transpose(0, 2, 1)
 
 
+def ridge_regression(scatter: Array, products: Array, ridge: float) -> Array:
+    """The weights, [K, N], that best predict N values from K inputs.
+
+    `scatter` sums the products of the centred inputs with each other, and `products` those with the values. `ridge`
+    inflates each input's own variance by that share.
+    """
+    from scipy.linalg import cho_factor, cho_solve  # slow to import
+
+    variances = np.diag(scatter)
+    damping = (_DAMPING + ridge) * variances + _DAMPING * np.median(variances) + 1e-30
+    return np.asarray(cho_solve(cho_factor(scatter + np.diag(damping), check_finite=False), products, check_finite=False))
+
+
 def _diagonals(matrices: Array) -> Array:
     """A view, [groups, K], of [groups, K, K]."""
     return np.einsum("gii->gi", matrices)

@@ -45,10 +45,14 @@ class PlannedModel:
         groups = [group for group in self.plan.groups if self.frozen.activations.keys().isdisjoint(group.tensors)]
         return [name for group in groups if group.needs_statistics for name in group.tensors]
 
-    def without_unusable(self, statistics: Statistics) -> Self:
-        """Without the quantizers that the data gave no range for."""
+    def unusable(self, statistics: Statistics) -> dict[str, str]:
+        """The activations that the data gave no range for, each with the reason."""
         reasons = unusable_tensors(statistics, centred=bool(self.rewrites))
-        unusable = {name: reasons[name] for name in self.uncalibrated if name in reasons}
+        return {name: reasons[name] for name in self.uncalibrated if name in reasons}
+
+    def without_unusable(self, statistics: Statistics) -> Self:
+        """Without the quantizers of those activations."""
+        unusable = self.unusable(statistics)
         if not unusable:
             return self
         plan = make_plan(self.model, self.settings, self.plan.float_reasons, unusable, within=self.plan)
@@ -92,9 +96,20 @@ class PlannedModel:
     def solved(self, statistics: Statistics, **options: Any) -> "Candidate":
         """With the scales that `solve` finds. `options` go to it."""
         solution = solve(self.model, self.plan, statistics.histograms, self.settings, self.frozen, **options)
-        solution = allow_for_centring(self.model, solution, self.rewrites)
+        return self.with_solution(statistics, allow_for_centring(self.model, solution, self.rewrites))
+
+    def with_solution(self, statistics: Statistics, solution: Solution) -> "Candidate":
         inherited = {member.name: getattr(self, member.name) for member in fields(PlannedModel)}
         return Candidate(**inherited, statistics=statistics, solution=solution)
+
+
+@dataclass(frozen=True)
+class SequentialFit:
+    """Levels and biases with which each layer makes up for the errors of those before it."""
+
+    layers: frozenset[str]
+    """It holds only while exactly these layers are quantized. With fewer, it would make up for errors that are gone."""
+    solution: Solution
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +118,8 @@ class Candidate(PlannedModel):
 
     statistics: Statistics
     solution: Solution
+    """Each layer is fitted on its own here, so any of them can go back to float."""
+    sequential: SequentialFit | None = None
 
     def with_weights(self, weights: Mapping[str, QuantizedWeight]) -> Self:
         """With new levels for these layers. All bias corrections go, and the shifts for centring are made again."""
@@ -112,7 +129,10 @@ class Candidate(PlannedModel):
     def emit(self) -> tuple[Model, list[TableRow]]:
         """A quantized copy of the model, and a row for each quantizer."""
         plan = self.with_float_layers_planned().plan
-        return emit(self.model, plan, self.solution, self.settings)
+        solution = self.solution
+        if self.sequential is not None and self.sequential.layers == plan.quantized_names:
+            solution = self.sequential.solution
+        return emit(self.model, plan, solution, self.settings)
 
 
 def _shortest_dynamic_length(model: Model, shapes: ShapeRanges) -> int | None:

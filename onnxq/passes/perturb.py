@@ -10,6 +10,9 @@ from onnxq.graph.ir import FLOAT32, Model, Node, Tensor
 from onnxq.graph.layers import as_layer
 from onnxq.graph.linear import channel_axis, channel_operand
 from onnxq.numerics.arrays import Array
+from onnxq.numerics.integer_format import INT8
+from onnxq.numerics.scale import Granularity, OperandSpec
+from onnxq.numerics.weight_ranges import choose_weight_scale
 from onnxq.passes.plan import Site
 from onnxq.passes.solve import QuantizedWeight
 
@@ -65,15 +68,20 @@ def _add_input_error(model: Model, nodes: dict[str, Node], error: InputError, am
         if node.graph not in by_graph:
             add = _adder(model, node)
             exact = node.inputs[site.index]
-            difference = add("Sub", _add_rounding(model, node, exact, error), exact)
-            by_graph[node.graph] = add("Add", exact, add("Mul", difference, amount))
+            rest = add("Mul", exact, add("Sub", np.float32(1), amount))
+            by_graph[node.graph] = add("Add", rest, _add_rounding(model, node, exact, error, amount))
         node.set_input(site.index, by_graph[node.graph])
 
 
-def _add_rounding(model: Model, beside: Node, tensor: Tensor, error: InputError) -> Tensor:
-    """The tensor as a Q/DQ pair would leave it."""
+def _add_rounding(model: Model, beside: Node, tensor: Tensor, error: InputError, amount: Tensor) -> Tensor:
+    """`amount` times the tensor as a Q/DQ pair would leave it."""
     add = _adder(model, beside)
     step = np.asarray(error.step, np.float32)
+    faint_step = add("Mul", step, amount)
+    zero_point = _byte_zero_point(error)
+    if zero_point is not None:  # several times as fast as the float ops below
+        levels = model.add(beside.graph, "QuantizeLinear", [tensor, step, zero_point], "levels")
+        return add("DequantizeLinear", levels, faint_step, zero_point)
     if error.ends is not None:
         low, high = error.ends
         tensor = add("Clip", tensor, np.float32(low), np.float32(high))
@@ -83,22 +91,33 @@ def _add_rounding(model: Model, beside: Node, tensor: Tensor, error: InputError)
         levels = add("Cast", narrow, to=TensorProto.FLOAT)
     else:
         levels = add("Round", in_steps)
-    return add("Mul", levels, step)
+    return add("Mul", levels, faint_step)
+
+
+def _byte_zero_point(error: InputError) -> Array | None:
+    """The zero point with which uint8 has exactly the error's levels, if it can."""
+    if error.ends is None or error.is_float8 or np.ndim(error.step):
+        return None
+    low, high = (round(float(end / error.step)) for end in error.ends)
+    return np.array(-low, np.uint8) if high - low == np.iinfo(np.uint8).max else None
 
 
 def _add_weight_error(model: Model, node: Node, error: WeightError, amount: Tensor) -> None:
-    """Add to a layer's output `amount` times that of a twin layer, whose weight is the rounding error."""
+    """Add `amount` times the rounding error to a layer's weight. The error is held as INT8, which saves memory."""
     layer = as_layer(node)
+    assert layer.weight_index is not None
     add = _adder(model, node)
-    weight_errors = error.weight.scale.dequantize(error.weight.levels) - layer.weight
-    left, right = (weight_errors if index == layer.weight_index else node.inputs[index] for index in range(2))
-    output_error = add(node.op, left, right, **node.attrs)
-    if error.bias_shift is not None:
-        output_error = add("Add", output_error, channel_operand(error.bias_shift, channel_axis(layer)))
-    result = node.outputs[0]
-    exact = model.variable("exact", FLOAT32)
-    node.outputs[0] = exact
-    model.add(node.graph, "Add", [exact, add("Mul", output_error, amount)], result)
+    errors = error.weight.scale.dequantize(error.weight.levels) - layer.weight
+    axis = layer.output_axis(errors.ndim)
+    scale = choose_weight_scale(errors, OperandSpec(INT8, Granularity(axis)), "max")
+    attrs = {} if axis is None else {"axis": axis}
+    faint_errors = add("DequantizeLinear", scale.quantize(errors), add("Mul", scale.step, amount), **attrs)
+    shift = None if error.bias_shift is None else channel_operand(error.bias_shift, channel_axis(layer))
+    node.set_input(layer.weight_index, add("Add", layer.weight_tensor, faint_errors))
+    if shift is not None:
+        result = node.outputs[0]
+        node.outputs[0] = model.variable("unshifted", FLOAT32)
+        model.add(node.graph, "Add", [node.outputs[0], add("Mul", shift, amount)], result)
 
 
 def _adder(model: Model, beside: Node) -> Callable[..., Tensor]:

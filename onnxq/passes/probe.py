@@ -63,16 +63,24 @@ class Probe:
                 progress.update(batch.count)
 
     def digests(
-        self, batches: Iterable[Batch], runtime: Runtime, title: str, digest: Callable[[Batch, dict[Any, Any]], Result]
+        self,
+        batches: Iterable[Batch],
+        runtime: Runtime,
+        title: str,
+        digest: Callable[[Batch, dict[Any, Any]], Result],
+        runs: int | None = None,
     ) -> Iterator[Result]:
-        """What `digest` makes of each batch's watched tensors. Batches run in parallel, so it should keep little."""
+        """What `digest` makes of each batch's watched tensors. Batches run in parallel, so it should keep little.
+
+        With the number of `runs`, the progress bar shows the time left.
+        """
 
         def work(batch: Batch, values: dict[str, Any]) -> tuple[int, Result]:
-            return batch.count, digest(batch, self.picked(values))
+            return batch.run_count, digest(batch, self.picked(values))
 
         if self.has_measuring_nodes:
             run_early(self.model, set(self.nodes.values()))
-        with bar(title, "samples") as progress:
+        with bar(title, "runs", total=runs) as progress:
             for count, result in run_each(self.model, runtime, batches, work, in_order=self.has_measuring_nodes):
                 yield result
                 progress.update(count)

@@ -35,10 +35,10 @@ def calibrate(
             "--stats, --scales or --method global"
         )
     trials: list[Trial] = []
-    if settings.refine != "none" and data is not None and split.refining is not None and _can_be_refined(planned):
+    if settings.refine != "none" and data is not None and _can_be_refined(planned):
         if request.stats is not None:
             planned = _with_frozen_ranges(planned, request.stats.statistics)
-        candidate, trials = refine(planned, data, split.refining, prepared.multiply_adds, split.more_for_rescue)
+        candidate, trials = refine(planned, data, split.for_trials(prepared.multiply_adds), prepared.multiply_adds)
     else:
         candidate = _textbook(planned, data, request)
     require_quantized(candidate.plan, settings, prepared.model.label)

@@ -1,6 +1,6 @@
 """Dividing the user's samples into those that calibrate and those that judge."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from onnxq.data.samples import Samples, Selection, spread
 from onnxq.evaluation.criteria import Criteria
 from onnxq.evaluation.evaluator import Evaluator
 from onnxq.graph.ir import Model
+from onnxq.graph.spill import spill_weights
 from onnxq.options.settings import Settings
 from onnxq.passes.prepare import runnable
 from onnxq.pipeline.request import Request
@@ -20,7 +21,10 @@ _MOST_SET_ASIDE = 64
 # Of little data a larger share is set aside, or no figure would be honest.
 _LEAST_SET_ASIDE = 6
 _AT_MOST_ONE_IN = 4
-_RUNS_FOR_RESCUE = 16
+# Refinement's trials take as many of the runs that calibrate as so many multiply-adds allow, within these limits.
+_TRIAL_MULTIPLY_ADDS = 5e10
+_LEAST_TRIAL_RUNS = 8
+_MOST_TRIAL_RUNS = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +37,8 @@ class DataSplit:
     evaluation: Samples | None
     judging: Evaluator | None
     """The samples that the result is judged on. Of a stream that is read only once, it has just the first two."""
-    refining: Evaluator | None
-    """For refinement's trials: the samples set aside, and never the evaluation samples, which stay a fair test."""
+    own_data: Evaluator | None
+    """A few samples of the calibration data, those set aside if there are any. It is never the evaluation samples."""
     mask: str | None
     """The input that marks padding, as the user named it or the samples declare it."""
     executor: Executor
@@ -80,13 +84,16 @@ class DataSplit:
             self._spread_evaluators[count] = evaluator
         return self._spread_evaluators[count]
 
-    def more_for_rescue(self) -> Evaluator | None:
-        """Samples of all the calibration data to measure each layer's harm on, if too few are set aside for that."""
-        if self.calibration is None or self.refining is None:
-            return None
-        if 0 < len(self.calibration.selection.without) < _RUNS_FOR_RESCUE:
-            return self.spread_evaluator(_RUNS_FOR_RESCUE)
-        return None
+    def for_trials(self, multiply_adds: Mapping[str, float]) -> Evaluator:
+        """Refinement's evaluator. Its samples all calibrate, so that no choice is made on those that judge."""
+        assert self.calibration is not None and self.own_data is not None
+        samples = self.calibration.samples
+        calibrating = [run for run in range(samples.run_count()) if run in self.calibration.selection]
+        run_cost = sum(multiply_adds.values()) * samples.batch_count() / samples.run_count()
+        affordable = int(_TRIAL_MULTIPLY_ADDS / max(run_cost, 1))
+        count = min(max(affordable, _LEAST_TRIAL_RUNS), _MOST_TRIAL_RUNS)
+        batches = samples.selected(Selection(calibrating[:count]))  # their order is as good as a shuffle
+        return Evaluator.of(self.fp32, batches, self.own_data.runtime, self.own_data.criteria, "calibration").only_sqnr()
 
 
 def split_data(source: Model, settings: Settings, request: Request, needs_held_out: bool) -> DataSplit:
@@ -94,10 +101,12 @@ def split_data(source: Model, settings: Settings, request: Request, needs_held_o
 
     `needs_held_out` is for a budget or a ranking, which must not be judged on samples that calibrate.
     """
+    is_refined = settings.refine != "none"
+    if is_refined:
+        spill_weights(source)  # before any copy of the model shares them
     source = runnable(source)
     runtime = request.executor.runtime
     label_files = request.criteria.label_files
-    is_refined = settings.refine != "none"
     sets_aside = is_refined or settings.set_aside or (needs_held_out and request.eval_data is None)
     samples = evaluation = None
     if request.data is not None:
@@ -110,8 +119,10 @@ def split_data(source: Model, settings: Settings, request: Request, needs_held_o
     mask = settings.output_mask or declared_mask
     criteria = replace(request.criteria, output_mask=mask, judged_outputs=settings.judge_output)
 
-    calibration = judging = refining = None
+    calibration = judging = own_data = None
     if samples is not None:
+        if sets_aside:
+            samples.sort_by_content()
         criteria = _with_state_of(samples, criteria)
         judged, selection = _set_aside(samples) if sets_aside else _judged_in_place(samples)
         calibration = CalibrationData(samples, selection, request.executor)
@@ -120,7 +131,7 @@ def split_data(source: Model, settings: Settings, request: Request, needs_held_o
             # The labels and the user's metric belong to the evaluation samples, if there are any.
             own_criteria = criteria if evaluation is None else replace(criteria.only_mask(), task=criteria.task)
             judging = Evaluator.of(source, judged, runtime, own_criteria, origin)
-            refining = judging.only_sqnr()
+            own_data = judging.only_sqnr()
     if evaluation is not None:
         criteria = _with_state_of(evaluation, criteria)
         judging = Evaluator.of(source, evaluation, runtime, criteria, "evaluation")
@@ -130,7 +141,7 @@ def split_data(source: Model, settings: Settings, request: Request, needs_held_o
         calibration=calibration,
         evaluation=evaluation,
         judging=judging,
-        refining=refining,
+        own_data=own_data,
         mask=mask,
         executor=request.executor,
         files=[*label_files, *(path for one in opened for path in one.files)],

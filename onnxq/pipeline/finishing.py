@@ -8,7 +8,6 @@ from onnxq.data.profile import DataProfile
 from onnxq.errors import Error
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import LAYER_OPS
-from onnxq.graph.load import release_sidecars
 from onnxq.graph.per_token import biased_result
 from onnxq.graph.recurrent import shield_recurrent_ops
 from onnxq.graph.shapes import clear_conflicting_axis_names
@@ -71,7 +70,6 @@ class Finisher:
             self._fit_to_target(model, candidate)
             self._write_metadata(model, candidate, rows, rewrites)
         findings = _checked(model, settings.target)
-        release_sidecars(source)  # onnxruntime is about to expand every weight to float again
         table = Table(
             rows,
             settings.to_json(),

@@ -58,7 +58,7 @@ def _evaluator_for_rounding(judges: Judges) -> Evaluator:
     Evaluation samples serve only where there are no others, so that they stay a fair test.
     """
     split = judges.split
-    evaluator = split.spread_evaluator(MOST_MEASURED_RUNS) if judges.is_small_job else split.refining
+    evaluator = split.spread_evaluator(MOST_MEASURED_RUNS) if judges.is_small_job else split.own_data
     if evaluator is None and split.evaluation is not None:
         evaluator = split.spread_evaluator(FEW)
     return evaluator or judges.evaluator.only_sqnr()

@@ -1,52 +1,39 @@
-"""Running refinement's steps in order.
+"""Running refinement's steps in order. Only samples that calibrate are used, so those set aside stay a fair test."""
 
-A technique that lowers a layer's own error can raise the model's, so each is judged at the outputs, on samples that are
-set aside.
-"""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
 from onnxq.evaluation.evaluator import Evaluator
+from onnxq.graph.spill import spill_weights
 from onnxq.passes.candidate import Candidate, PlannedModel
 from onnxq.passes.collect import collect
-from onnxq.progress import bar
 from onnxq.refine.measurements import Measurements
-from onnxq.refine.step import Context, State
-from onnxq.refine.steps import STEPS
+from onnxq.refine.step import Context
+from onnxq.refine.steps import LAYER_TECHNIQUES, REWRITES, STEPS
 from onnxq.refine.trials import Trials
 from onnxq.results.summary import Trial
 from onnxq.runtime.executor import CalibrationData
 
 
 def refine(
-    planned: PlannedModel,
-    data: CalibrationData,
-    evaluator: Evaluator,
-    multiply_adds: Mapping[str, float],
-    more_samples: Callable[[], Evaluator | None] = lambda: None,
+    planned: PlannedModel, data: CalibrationData, evaluator: Evaluator, multiply_adds: Mapping[str, float]
 ) -> tuple[Candidate, list[Trial]]:
-    """The best candidate, with its float layers in its plan, and all the trials.
-
-    `evaluator` has the samples that judge the trials. `more_samples` gives a larger set, if there is one.
-    """
+    """The best candidate, with its float layers in its plan, and all the trials. `evaluator` scores those."""
+    spill_weights(planned.model)
     measurements = Measurements(planned, data, evaluator)
     planned = planned.without_unusable(measurements.first.statistics)
     planned = planned.without_short_attention(data.samples.profile.shapes)
     for step in STEPS:
         planned = step.prepare(planned)
 
-    with bar("refining", "trials") as progress:
-        trials = Trials(evaluator, on_trial=progress.update)
-        context = Context(planned, data, evaluator, more_samples, multiply_adds, measurements, trials)
-        textbook = trials.score("textbook calibration", planned.solved(measurements.first.at_all_positions))
-        state = State(best=textbook, textbook=textbook, ranged=textbook)
-        for step in STEPS:
-            state = step.run(state, context)
+    context = Context(planned, evaluator, multiply_adds, measurements, Trials(evaluator), REWRITES, LAYER_TECHNIQUES)
+    best = context.trials.score_baseline(context.textbook())
+    for step in STEPS:
+        best = step.run(best, context)
 
-    candidate = _with_magnitudes(state.best.candidate.with_float_layers_planned(), data)
-    return candidate, trials.listed(winner=state.best)
+    candidate = _with_magnitudes(best.candidate.with_float_layers_planned(), data)
+    return candidate, context.trials.listed(winner=best)
 
 
 def _with_magnitudes(candidate: Candidate, data: CalibrationData) -> Candidate:

@@ -1,7 +1,7 @@
-"""Refinement's steps, in the order that they run. The first starts from textbook calibration."""
+"""All of refinement's techniques, in the order that they run."""
 
-from onnxq.refine.in_turn import in_turn
-from onnxq.refine.step import Step
+from onnxq.refine import layer_fit
+from onnxq.refine.step import LayerTechnique, RewriteTechnique, Step
 from onnxq.refine.techniques import (
     attention,
     bias_correction,
@@ -9,31 +9,31 @@ from onnxq.refine.techniques import (
     compensated_rounding,
     outlier_clipping,
     per_token_scales,
-    poor_result,
-    ranges,
     rescue,
     rotations,
+    sequential_fit,
     smoothing,
     textbook_fallback,
-    tiny_layers,
+)
+
+# Rewrites are cumulative: rotations include per-token scales, which include smoothing. So the first that applies wins.
+REWRITES: tuple[RewriteTechnique, ...] = (
+    rotations.TECHNIQUE,  # only with --refine best
+    per_token_scales.TECHNIQUE,
+    smoothing.TECHNIQUE,
+)
+
+LAYER_TECHNIQUES: tuple[LayerTechnique, ...] = (
+    clipping_search.TECHNIQUE,
+    compensated_rounding.TECHNIQUE,  # not with --refine fast
+    bias_correction.TECHNIQUE,
 )
 
 STEPS: tuple[Step, ...] = (
-    ranges.STEP,
-    in_turn(
-        # Rewrites are cumulative: rotations include per-token scales, which include smoothing.
-        # So only the first of these three that is kept applies.
-        rotations.PROPOSAL,  # only with --refine best
-        per_token_scales.PROPOSAL,
-        smoothing.PROPOSAL,
-        clipping_search.PROPOSAL,
-        bias_correction.PROPOSAL,
-        compensated_rounding.PROPOSAL,  # not with --refine fast
-    ),
-    poor_result.STEP,
+    layer_fit.STEP,  # the two lists above, and the ranges between them
     outlier_clipping.STEP,
-    textbook_fallback.STEP,
     rescue.STEP,
-    tiny_layers.STEP,
+    textbook_fallback.STEP,
     attention.STEP,
+    sequential_fit.STEP,  # last, as it holds only for one choice of float layers
 )

@@ -1,15 +1,19 @@
 """Scoring candidates at the model's outputs, and keeping the record that the summary lists."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from onnxq.evaluation.evaluator import Evaluator
 from onnxq.numerics.arrays import Array
-from onnxq.numerics.metrics import is_worse, sqnr_of_noises
+from onnxq.numerics.metrics import sqnr_of_noises
 from onnxq.passes.candidate import Candidate
 from onnxq.results.summary import Trial
 
-_ALLOWED_LOSS_DB = 0.3  # a small loss is forgiven, as each technique helps far more often than it hurts
+TEXTBOOK = "textbook calibration"
+ENOUGH_DB = 30.0
+"""A result with this SQNR gets none of the costly remedies, and a rescue stops at it. So there is no jump there."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,6 @@ class Scored:
     def sqnr_db(self) -> float:
         return sqnr_of_noises(self.noises)
 
-    def loses_to(self, other: "Scored") -> bool:
-        """Whether it is clearly worse: by more than the allowed loss, and by more than chance explains."""
-        return is_worse(self.noises, other.noises, _ALLOWED_LOSS_DB)
-
 
 def better_of(first: Scored, second: Scored) -> Scored:
     """The one with the higher SQNR. The first wins a tie."""
@@ -39,17 +39,22 @@ def better_of(first: Scored, second: Scored) -> Scored:
 class Trials:
     """The trials of one refinement."""
 
-    def __init__(self, evaluator: Evaluator, on_trial: Callable[[], object]) -> None:
+    def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator = evaluator
-        self._on_trial = on_trial
         self._sqnr_db: dict[str, float] = {}
+        self.textbook_noises: Array = np.zeros(0)
 
     def score(self, name: str, candidate: Candidate, built_on: Sequence[str] = ()) -> Scored:
         """Emit a candidate and measure it. `built_on` names the earlier trials whose techniques it includes."""
         noises = self._evaluator.noises(candidate.emit()[0])
-        self._on_trial()
         self._sqnr_db[name] = sqnr_of_noises(noises)
         return Scored(candidate, noises, (*built_on, name))
+
+    def score_baseline(self, textbook: Candidate) -> Scored:
+        """The first trial, which the result must not lose to."""
+        scored = self.score(TEXTBOOK, textbook)
+        self.textbook_noises = scored.noises
+        return scored
 
     def listed(self, winner: Scored) -> list[Trial]:
         """All the trials in order. Those that the winner is built from count as kept."""

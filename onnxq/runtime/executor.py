@@ -58,5 +58,9 @@ class CalibrationData:
         calibrating_runs = runs - len(self.selection.without)
         return self.samples.batch_count() * calibrating_runs // runs
 
+    def batches(self) -> Iterator[Batch]:
+        """For a pass in this process."""
+        return self.samples.batched(self.samples.selected(self.selection))
+
     def run_pass(self, job: Job[Merged]) -> Merged:
         return self.executor.run_pass(job, self.samples, self.selection)

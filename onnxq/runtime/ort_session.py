@@ -12,6 +12,7 @@ from onnxq.errors import Error, one_line, raise_if_out_of_memory
 from onnxq.graph.ir import FLOAT16, Model
 from onnxq.graph.layers import RANDOM_OPS
 from onnxq.graph.sections import Sections
+from onnxq.graph.spill import release_mapped
 from onnxq.graph.to_proto import is_numpy_type, raw_bytes, skeleton
 from onnxq.numerics.arrays import Array
 from onnxq.runtime.ort_setup import SessionSetup, load_libraries_for, require_started
@@ -33,7 +34,9 @@ class LoadedSection:
     def __init__(self, section: Model, setup: SessionSetup, label: str) -> None:
         self.inputs = [tensor.name for tensor in section.graph.inputs]
         self.outputs = [tensor.name for tensor in section.graph.outputs]
+        release_mapped()  # other models' weights make room for this one's
         self.inference = _inference_session(section, setup, label)
+        release_mapped()  # the session has copies of its own
 
 
 class Session:
@@ -71,7 +74,7 @@ def sections_of(model: Model) -> Iterable[Model]:
     most_nodes = 3 * MOST_WHOLE_NODES if has_half else MOST_WHOLE_NODES
     if len(model.graph.nodes) <= most_nodes:
         return [model]
-    sections = Sections(model, SECTION_NODES)
+    sections = Sections(model, lambda places: places.allowed[SECTION_NODES::SECTION_NODES])
     return (sections.model(index, index) for index in range(len(sections)))
 
 

@@ -1,7 +1,7 @@
 """Samples for a model with state: it starts empty, and the FP32 model's outputs feed each next step."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
@@ -54,11 +54,10 @@ class SteppedSamples(Samples):
         return self._step_count
 
     def _read(self, selection: Selection) -> Iterator[Batch]:
-        open_once = cache(lambda: self._runtime.open(self._model))
+        """The steps of some sequences, still without their state."""
         run = -1
         samples = 0
         steps = 0
-        batch = None
         for step in self._steps():
             if step.starts_sample:
                 if samples >= (self.data.max_samples or math.inf):
@@ -66,14 +65,11 @@ class SteppedSamples(Samples):
                 samples += 1
             if step.starts_sequence:
                 run += 1
-                batch = None
             steps += 1
             if run > selection.last:
                 return
             if run in selection:
-                batch = self._batch(step, sample=samples - 1, before=batch, runner=open_once())
-                self.profile.note(batch)
-                yield batch
+                yield self._without_state(step, sample=samples - 1)
         if not samples:
             raise Error("data: got 0 samples, expected at least one step")
         self.profile.used = samples
@@ -86,19 +82,30 @@ class SteppedSamples(Samples):
         grows = any(self._open_axes(tensor) for tensor in self._state_inputs)
         return decoding_steps(self._source.feeds(), self._tokens, self._inputs, grows=grows)
 
-    def _batch(self, step: Step, sample: int, before: Batch | None, runner: Runner) -> Batch:
-        """A step with its state: what FP32 gives for the step before, or an empty one."""
+    def _without_state(self, step: Step, sample: int) -> Batch:
         raw = step.read()
         columns, _ = input_values(raw, self._inputs)
         feed = {column.name: column.take(None, sample) for column in columns}
-        batch = Batch(feed, count=1, first=sample, origin=raw.origin, continues_sample=not step.starts_sample)
-        if before is None:
-            if self._empty_state is None:
-                self._empty_state = self._find_empty_state(runner, batch)
-            return replace(batch, feed=feed | self._empty_state)
-        outputs = runner.run(before.feed, before.label)
-        state = {name: outputs[output] for name, output in self.state.items()}
-        return replace(batch, feed=feed | state, carried=self.state)
+        carried = {} if step.starts_sequence else self.state
+        return Batch(feed, 1, sample, raw.origin, carried=carried, continues_sample=not step.starts_sample)
+
+    def _completed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        return super()._completed(self._with_state(batches))
+
+    def _with_state(self, steps: Iterable[Batch]) -> Iterator[Batch]:
+        """Each step with its state: what FP32 gives for the step before, or an empty one."""
+        open_once = cache(lambda: self._runtime.open(self._model))
+        before = None
+        for step in steps:
+            if before is not None and step.carried:
+                outputs = open_once().run(before.feed, before.label)
+                state = {name: outputs[output] for name, output in self.state.items()}
+            else:
+                if self._empty_state is None:
+                    self._empty_state = self._find_empty_state(open_once(), step)
+                state = self._empty_state
+            before = replace(step, feed=step.feed | state)
+            yield before
 
     def _open_axes(self, tensor: Tensor) -> list[int]:
         """A state input's dynamic axes, except those that are known to be the batch."""

@@ -57,15 +57,11 @@ def _convertible_nodes(candidate: Candidate, magnitudes: Mapping[str, float]) ->
 
 def _on_noisiest(evaluator: Evaluator, noises: Array) -> Evaluator:
     """With only the runs of the noisiest samples. A model with state keeps all, as each step needs the one before."""
-    if evaluator.criteria.state:
+    by_run = None if evaluator.criteria.state else evaluator.by_run(noises)
+    if by_run is None:
         return evaluator
-    sizes = [run.batch.count for run in evaluator.runs]
-    if sum(sizes) == len(noises):  # they are by sample, so add up each run's
-        noises = np.add.reduceat(noises, np.cumsum(sizes) - sizes)
-    if len(noises) != len(sizes):
-        return evaluator
-    count = max(len(sizes) // _NOISIEST_ONE_IN, _LEAST_RUNS)
-    worst = set(np.argsort(noises)[-count:].tolist())
+    count = max(len(by_run) // _NOISIEST_ONE_IN, _LEAST_RUNS)
+    worst = set(np.argsort(by_run)[-count:].tolist())
     return replace(evaluator, runs=DiskCache(run for index, run in enumerate(evaluator.runs) if index in worst))
 
 

@@ -75,6 +75,18 @@ class Classify(Task):
         return np.stack([2 * (self.threshold or 0) - values, values], -1)
 
 
+def as_logits(scores: Array, reference: Array) -> Array:
+    """A classifier's scores, with a final Softmax undone.
+
+    That hides the error of all the samples but the few near a boundary, which are too few to choose anything by.
+    """
+    are_probabilities = scores.shape[-1] > 1 and reference.min() >= 0 and np.allclose(reference.sum(-1), 1, atol=1e-3)
+    if not are_probabilities:
+        return scores
+    logits = np.log(np.maximum(scores, np.finfo(np.float32).tiny), dtype=np.float32)
+    return logits - logits.mean(-1, keepdims=True)
+
+
 class _TopClasses(Scorer):
     def __init__(self, task: Classify) -> None:
         self._task = task

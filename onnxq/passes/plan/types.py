@@ -1,7 +1,7 @@
 """A plan and its parts. They refer to nodes and tensors by name, so a plan fits every copy of its model."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from onnxq.graph.ir import Model
@@ -99,6 +99,33 @@ class Plan:
     @property
     def float_reasons(self) -> dict[str, str]:
         return {layer.name: layer.float_reason for layer in self.layers if layer.float_reason is not None}
+
+    @property
+    def quantized_names(self) -> frozenset[str]:
+        return frozenset(layer.name for layer in self.layers if layer.is_quantized)
+
+    def only_nodes(self, nodes: Container[str]) -> "Plan":
+        """The part of the plan that concerns these nodes, such as those of one section of the model."""
+
+        def within(inputs: Mapping[str, list[Site]]) -> dict[str, list[Site]]:
+            inside = {name: [site for site in sites if site.node in nodes] for name, sites in inputs.items()}
+            return {name: sites for name, sites in inside.items() if sites}
+
+        part = replace(
+            self,
+            layers=[layer for layer in self.layers if layer.name in nodes],
+            embeddings=[name for name in self.embeddings if name in nodes],
+            float_inputs=within(self.float_inputs),
+        )
+        return part._with_sites(within(self.sites))
+
+    def without_tensors(self, names: Container[str]) -> "Plan":
+        """With no quantizer for these activations. Their layers stay as they are."""
+        return self._with_sites({name: sites for name, sites in self.sites.items() if name not in names})
+
+    def _with_sites(self, sites: dict[str, list[Site]]) -> "Plan":
+        groups = [replace(group, tensors=[name for name in group.tensors if name in sites]) for group in self.groups]
+        return replace(self, sites=sites, groups=[group for group in groups if group.tensors])
 
     def quantized_layers(self, model: Model) -> list[Layer]:
         nodes = model.nodes_by_name()

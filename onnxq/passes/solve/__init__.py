@@ -8,7 +8,7 @@
 The result is a `Solution`, from `types.py`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from onnxq.graph.ir import Model
 from onnxq.numerics.histogram import Histogram
@@ -29,6 +29,7 @@ __all__ = [
     "group_scale",
     "input_scale",
     "integer_bias",
+    "joined_solution",
     "solve",
     "storable",
 ]
@@ -41,15 +42,24 @@ def solve(
     settings: Settings,
     frozen: FrozenScales,
     search: Search = None,
-    weights: Mapping[str, QuantizedWeight] | None = None,
     auto: str = UNREFINED_AUTO,
 ) -> Solution:
     """The scales and levels for a plan.
 
-    The method "auto" stands for `search` if there is one, and else for the method that `auto` names. `weights` from
-    an earlier solution are reused as they are.
+    The method "auto" stands for `search` if there is one, and else for the method that `auto` names.
     """
     activations = activation_scales(plan, histograms, settings, frozen, search, auto)
-    if not weights:
-        weights = nearest_weights(model, plan, activations, settings, frozen) | quantized_tables(model, plan, frozen)
+    weights = nearest_weights(model, plan, activations, settings, frozen) | quantized_tables(model, plan, frozen)
     return Solution(activations, weights, ties=find_ties(model, plan, weights))
+
+
+def joined_solution(model: Model, plan: Plan, parts: Sequence[Solution]) -> Solution:
+    """The solution of a whole plan, from those of its sections. A table may be tied to a layer in another section."""
+    weights = {name: weight for part in parts for name, weight in part.weights.items()}
+    return Solution(
+        activations={name: scale for part in parts for name, scale in part.activations.items()},
+        weights=weights,
+        bias_shifts={name: shift for part in parts for name, shift in part.bias_shifts.items()},
+        input_shifts={name: shift for part in parts for name, shift in part.input_shifts.items()},
+        ties=find_ties(model, plan, weights),
+    )

@@ -50,7 +50,7 @@ def is_within_reach(frame_values: Mapping[str, Array], measured: RefinementStati
 
 def make_room(
     frame_values: Mapping[str, Array], measured: RefinementStatistics, layouts: Mapping[str, ChannelLayout]
-) -> None:
+) -> RefinementStatistics:
     """Count a frame's values in the histograms and the channels' peaks. It is no sample, so no mean or tail moves."""
     for name, values in frame_values.items():
         channels = measured.channels.get(name)
@@ -61,3 +61,4 @@ def make_room(
         peaks = ChannelStatistics.of(by_channel, with_moments=False).peaks
         if peaks.shape[2] == channels.peaks.shape[2]:
             channels.peaks = np.maximum(channels.peaks, peaks)
+    return measured

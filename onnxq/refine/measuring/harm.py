@@ -1,17 +1,12 @@
 """How much noise each of many error sources causes at the outputs, from far fewer runs than there are sources.
 
 One sample is run a dozen times, each time with every error let in faintly and with a random sign. Faint errors add up
-linearly, and those of different sources are nearly orthogonal. So the squared distance between two runs' outputs is
-
-    sum over sources of (sign in one run - sign in the other) ** 2 * the source's noise
-
-Twelve runs give 66 such equations, and least squares solves those of a few samples for the noises.
+linearly, so twelve runs give 66 equations. `numerics/variance_components.py` solves those of a few samples.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
 
 import numpy as np
 
@@ -21,6 +16,7 @@ from onnxq.evaluation.evaluator import Evaluator
 from onnxq.evaluation.reference import ReferenceRun
 from onnxq.graph.ir import Model
 from onnxq.numerics.arrays import Array
+from onnxq.numerics.variance_components import Experiment, fit_noises
 from onnxq.passes.perturb import ErrorSource, perturbed
 from onnxq.progress import bar
 from onnxq.runtime.parallel import map_in_threads, plan_threads
@@ -34,6 +30,7 @@ class HarmConstants:
     """How often each sample is run. Each pair of those runs gives one equation."""
     faintness: float = 2.0**-7
     """How much of each error is let in: enough to stand out from float32's own, too little to change later rounding."""
+    least_samples: int = 3
     equations_per_unknown: int = 3
     """Samples are added, or used again, until there are this many."""
     most_unknowns: int = 256
@@ -54,57 +51,6 @@ class Harms:
 
 
 @dataclass(frozen=True)
-class _Design:
-    """The runs of one sample, and the pairs of them to compare."""
-
-    signs: Array
-    """[runs, unknowns]"""
-    first: Array
-    """Each pair's first run."""
-    second: Array
-
-    @staticmethod
-    def of(unknowns: int, random: np.random.Generator) -> "_Design":
-        runs = CONSTANTS.runs_per_sample
-        if unknowns < runs:  # so few are let in one at a time, and each is compared with a last run that has none
-            return _Design(np.eye(unknowns + 1, unknowns), np.arange(unknowns), np.full(unknowns, unknowns))
-        first, second = np.triu_indices(runs, 1)
-        return _Design(random.choice([-1.0, 1.0], (runs, unknowns)), first, second)
-
-    def equations(self, distances: Array) -> Array:
-        """One row for each pair: the coefficients of the unknowns, and last the pair's squared distance."""
-        coefficients = np.square(self.signs[self.first] - self.signs[self.second])
-        at_full_size = distances[self.first, self.second] / CONSTANTS.faintness**2
-        return np.column_stack([coefficients, at_full_size])
-
-
-@dataclass(frozen=True)
-class _System:
-    """The equations of one output, as `_Design.equations` gives them, and its signal in one sample."""
-
-    equations: Array
-    signal: float
-
-    @property
-    def mean_noise(self) -> float:
-        return self.equations[:, -1].mean() / self.signal
-
-    def solved(self) -> Harms:
-        """The noises that explain the distances best and are not negative."""
-        from scipy.optimize import nnls  # slow to import
-
-        coefficients = self.equations[:, :-1]
-        distances = self.equations[:, -1] / self.signal
-        rows, unknowns = coefficients.shape
-        unit = distances.max() or 1.0
-        noises = unit * nnls(coefficients, distances / unit, maxiter=30 * unknowns)[0]
-        residuals = distances - coefficients @ noises
-        variances = np.square(np.linalg.pinv(coefficients)) @ np.square(residuals)  # White's estimate
-        degrees_of_freedom = max(rows - np.count_nonzero(noises), 1)
-        return Harms(noises, np.sqrt(variances * rows / degrees_of_freedom))
-
-
-@dataclass(frozen=True)
 class _Excerpt:
     """The values of an output that stand for all of it."""
 
@@ -121,44 +67,45 @@ class HarmMeter:
         self._contender = evaluator.contender(model)
         self._source_count = len(sources)
         self._parallel_runs, runtime = plan_threads(model, evaluator.runtime)
-        self._runner = runtime.open(self._contender.model)
+        self._runner = runtime.open(self._contender.model, in_order=True)
 
-    def measure(self, least_samples: int, without: Sequence[int] = ()) -> Harms:
-        """The harm of each source. Those in `without` are left out, so that they do not drown the others."""
-        active = np.setdiff1d(np.arange(self._source_count), without)
-        unknowns = min(len(active), CONSTANTS.most_unknowns)
-        bundles = np.arange(len(active)) * unknowns // len(active)  # each active source's unknown
-        random = np.random.default_rng(0)
-        equations: dict[str, list[Array]] = {}
-        signals: dict[str, list[float]] = {}
-        for run in bar("measuring each layer's harm", "samples", self._samples(least_samples, unknowns)):
-            design = _Design.of(unknowns, random)
-            amounts = np.zeros((len(design.signs), self._source_count), np.float32)
-            amounts[:, active] = CONSTANTS.faintness * design.signs[:, bundles]
-            excerpts = self._excerpts(run)
-            for name, distances in self._distances(run, amounts, excerpts).items():
-                equations.setdefault(name, []).append(design.equations(distances))
-                signals.setdefault(name, []).append(excerpts[name].signal)
-
-        systems = [
-            _System(np.concatenate(equations[name]), float(np.mean(signals[name])))
-            for name in signals
-            if any(signals[name])
-        ]
-        harms = Harms(np.zeros(self._source_count), np.zeros(self._source_count))
-        if systems:
-            by_bundle = max(systems, key=lambda system: system.mean_noise).solved()
-            bundle_sizes = np.bincount(bundles)
-            harms.noises[active] = (by_bundle.noises / bundle_sizes)[bundles]
-            harms.standard_errors[active] = (by_bundle.standard_errors / bundle_sizes)[bundles]
-        return harms
-
-    def _samples(self, least_samples: int, unknowns: int) -> list[ReferenceRun]:
-        """The samples to run. If there are too few for the unknowns, some are run again with other signs."""
+    def measure(self, least_samples: int, sample_noises: Array | None = None) -> Harms:
+        """The harm of each source. With the quantized model's noise in each sample, the noisy ones are preferred."""
+        unknowns = min(self._source_count, CONSTANTS.most_unknowns)
+        bundles = np.arange(self._source_count) * unknowns // self._source_count  # each source's unknown
         equations_per_sample = math.comb(CONSTANTS.runs_per_sample, 2)
         needed = math.ceil(CONSTANTS.equations_per_unknown * unknowns / equations_per_sample)
-        runs = list(islice(self._evaluator.runs, max(least_samples, needed)))
-        return list(islice(cycle(runs), max(len(runs), needed)))
+        draws = _draws(self._run_noises(sample_noises), max(least_samples, needed, CONSTANTS.least_samples))
+        random = np.random.default_rng(0)
+        experiments: dict[str, list[Experiment]] = {}
+        signals: dict[str, list[float]] = {}
+        for run, weight in bar("measuring each layer's harm", "samples", self._drawn(draws), total=len(draws)):
+            signs = _signs(unknowns, random)
+            amounts = (CONSTANTS.faintness * signs[:, bundles]).astype(np.float32)
+            excerpts = self._excerpts(run)
+            for name, products in self._products(run, amounts, excerpts).items():
+                at_full_size = weight * products / CONSTANTS.faintness**2
+                experiments.setdefault(name, []).append(Experiment(signs[1:] - signs[0], at_full_size))
+                signals.setdefault(name, []).append(excerpts[name].signal)
+
+        mean_signals = {name: float(np.mean(values)) for name, values in signals.items() if any(values)}
+        if not mean_signals:
+            return Harms(np.zeros(self._source_count), np.zeros(self._source_count))
+        worst = max(mean_signals, key=lambda name: _mean_square(experiments[name]) / mean_signals[name])
+        noises, standard_errors = fit_noises(experiments[worst])
+        divisors = np.bincount(bundles) * mean_signals[worst]
+        return Harms((noises / divisors)[bundles], (standard_errors / divisors)[bundles])
+
+    def _run_noises(self, sample_noises: Array | None) -> Array:
+        """How much each run should be preferred. They are alike where the samples' noises cannot tell."""
+        by_run = None if sample_noises is None else self._evaluator.by_run(sample_noises)
+        if by_run is None or not 0 < by_run.sum() < np.inf:
+            return np.ones(sum(1 for _ in self._evaluator.runs))
+        return by_run
+
+    def _drawn(self, draws: Sequence[tuple[int, float]]) -> Iterator[tuple[ReferenceRun, float]]:
+        for index, run in enumerate(self._evaluator.runs):
+            yield from ((run, weight) for drawn, weight in draws if drawn == index)
 
     def _excerpts(self, run: ReferenceRun) -> dict[str, _Excerpt]:
         """For each tensor that is judged, the values to compare the runs by."""
@@ -179,8 +126,8 @@ class HarmMeter:
             excerpts[name] = _Excerpt(indices, sums.signal_per_value * represented)
         return excerpts
 
-    def _distances(self, run: ReferenceRun, amounts: Array, excerpts: Mapping[str, _Excerpt]) -> dict[str, Array]:
-        """For each tensor that is judged, the squared distances between the runs. `amounts` has a row for each run."""
+    def _products(self, run: ReferenceRun, amounts: Array, excerpts: Mapping[str, _Excerpt]) -> dict[str, Array]:
+        """For each tensor that is judged, what `_products_of` gives. `amounts` has a row for each run."""
         evaluator = self._evaluator
         (batch,) = self._contender.batches([run])
 
@@ -194,7 +141,28 @@ class HarmMeter:
 
         results = list(map_in_threads(run_with, amounts, self._parallel_runs))
         in_every_run = [name for name in results[0] if all(name in result for result in results)]
-        return {name: _squared_distances([result[name] for result in results]) for name in in_every_run}
+        return {name: _products_of([result[name] for result in results]) for name in in_every_run}
+
+
+def _signs(unknowns: int, random: np.random.Generator) -> Array:
+    """[runs, unknowns]. A few unknowns are let in one at a time, after a first run that has none."""
+    if unknowns < CONSTANTS.runs_per_sample:
+        return np.eye(unknowns + 1, unknowns, -1)
+    return random.choice([-1.0, 1.0], (CONSTANTS.runs_per_sample, unknowns))
+
+
+def _mean_square(experiments: Sequence[Experiment]) -> float:
+    return float(np.mean([np.trace(experiment.products) for experiment in experiments]))
+
+
+def _draws(noises: Array, count: int) -> list[tuple[int, float]]:
+    """Runs drawn in proportion to their noise, each with the weight that makes its errors stand for an average run's.
+
+    A few samples often hold most of the noise, as those near a classifier's boundary do. One may be drawn repeatedly.
+    """
+    marks = (np.arange(count) + 0.5) / count * noises.sum()
+    drawn = np.searchsorted(np.cumsum(noises), marks)
+    return [(int(index), float(noises.mean() / noises[index])) for index in drawn]
 
 
 def _evenly_spread(count: int) -> slice:
@@ -209,11 +177,9 @@ def _largest(values: Array) -> Array | slice:
     return np.argpartition(np.abs(values), -most)[-most:]
 
 
-def _squared_distances(runs: Sequence[Array]) -> Array:
-    """[runs, runs], over the values that are finite in all the runs."""
+def _products_of(runs: Sequence[Array]) -> Array:
+    """The dot products of the later runs' differences from the first, over the values that are finite in all."""
     stacked = np.stack(runs)
     stacked = stacked[:, np.isfinite(stacked).all(0)]
-    deviations = stacked - stacked[0]
-    products = deviations @ deviations.T
-    squares = np.diag(products)
-    return squares[:, None] + squares - 2 * products
+    differences = stacked[1:] - stacked[0]
+    return differences @ differences.T

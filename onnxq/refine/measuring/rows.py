@@ -30,9 +30,14 @@ def channel_variances(rows: Sequence[Array]) -> Array | None:
 
 def row_weights(rows: Array) -> Array:
     """Factors that shorten the few huge rows, such as a decoder's first token. Only their relative error matters."""
-    lengths = np.linalg.norm(rows.astype(np.float64), axis=1)
+    lengths = np.sqrt(np.einsum("rc,rc->r", rows, rows, dtype=np.float64))
     longest = _LONGEST_ROW * np.median(lengths[lengths > 0]) if lengths.any() else 1
     return (longest / np.maximum(lengths, longest)).astype(np.float32)
+
+
+def rounded_at_random(count: float, random: np.random.Generator) -> int:
+    """Rounded up or down at random, so that the counts of many runs still add up to the total."""
+    return int(count + random.random())
 
 
 def floored(squares: Array) -> Array:

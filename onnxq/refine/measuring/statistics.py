@@ -15,11 +15,13 @@ from onnxq.graph.per_token import row_scaling
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.channels import ChannelStatistics
 from onnxq.numerics.histogram import Statistics
-from onnxq.numerics.moments import Moments, block_size
+from onnxq.numerics.moments import Moments
 from onnxq.passes.collect import StatisticsProbe, watched_by
 from onnxq.passes.plan import Plan
 from onnxq.refine.measuring.layer_inputs import ONE_CHANNEL, ChannelLayout, input_key, tunable_layers
 from onnxq.refine.measuring.relevance import Relevance
+from onnxq.refine.measuring.rows import rounded_at_random
+from onnxq.runtime.crossing import Writer
 from onnxq.runtime.ort_backends import Runtime
 
 
@@ -37,8 +39,8 @@ class SamplingConstants:
     """They are also from at least this many rows for each input in a block of the covariance."""
     waiting_bytes: int = 1 << 26
     """Rows are multiplied in bulk when they fill this, as BLAS keeps the cores busy for a while after each call."""
-    covariance_bytes: int = 1 << 29
-    """All the covariances fit in this, or in half the weights' size if that is more."""
+    widest_covariance: int = 1536
+    """A layer with more inputs gets a covariance in diagonal blocks, so that its cost grows only as its weight does."""
 
 
 CONSTANTS = SamplingConstants()
@@ -106,13 +108,27 @@ class RefinementStatistics:
 
 
 def collect_for_refinement(
-    model: Model, plan: Plan, request: StatisticsRequest, batches: Iterable[Batch], runtime: Runtime
+    model: Model,
+    plan: Plan,
+    request: StatisticsRequest,
+    batches: Iterable[Batch],
+    runtime: Runtime,
+    keep: Writer | None = None,
 ) -> RefinementStatistics:
-    """The requested statistics of all the batches."""
+    """The requested statistics of all the batches. If the model is a section, `keep` takes its outputs."""
     probe = _RefinementProbe(model, plan, request)
+    passed_on = [tensor.name for tensor in model.graph.outputs] if keep else []
+    for name in passed_on:
+        probe.watch(("output", name), probe.tensors[name])
+
+    def digest(batch: Batch, values: dict[Any, Array]) -> tuple[RefinementStatistics, dict[str, Array]]:
+        return probe.summarize(batch, values), {name: values["output", name] for name in passed_on}
+
     result = RefinementStatistics(Statistics.empty(plan.sites))
     waiting_bytes = 0
-    for summary in probe.digests(batches, runtime, "calibrating", probe.summarize):
+    for summary, outputs in probe.digests(batches, runtime, "calibrating", digest, request.runs):
+        if keep:
+            keep(outputs)
         waiting_bytes += sum(rows.nbytes for moments in summary.moments.values() for rows in moments.waiting)
         result.merge(summary)
         if waiting_bytes > CONSTANTS.waiting_bytes:
@@ -145,7 +161,7 @@ class _RefinementProbe(StatisticsProbe):
         if not request.is_first:
             layers = [layer for layer in tunable_layers(model, plan) if layer.data.name in request.layouts]
             self._layers = {input_key(layer): layer for layer in layers}
-        self._block = _covariance_block(list(self._layers.values())) if request.covariances else 0
+        self._block = CONSTANTS.widest_covariance if request.covariances else 0
 
     @np.errstate(over="ignore", invalid="ignore")  # a summary that is not finite is not used
     def summarize(self, batch: Batch, values: dict[Any, Array]) -> RefinementStatistics:
@@ -156,15 +172,15 @@ class _RefinementProbe(StatisticsProbe):
         if request.relevance and request.is_first:
             result.everywhere = self.statistics(batch, values)
 
-        random = np.random.default_rng(batch.first)
-        portion = len(batch.joined_from or [batch]) / request.runs  # this batch's share of the data
+        random = np.random.default_rng(batch.position)
+        portion = batch.run_count / request.runs  # this batch's share of the data
         for name, selected in relevant.items():
             if selected.size and name not in self._undivided:
                 by_channel = request.layouts.get(name, ONE_CHANNEL).split(selected)
-                with_moments = batch.first < CONSTANTS.variance_samples or name in self._in_subgraphs
+                with_moments = batch.position < CONSTANTS.variance_samples or name in self._in_subgraphs
                 result.channels[name] = ChannelStatistics.of(by_channel, with_moments)
                 if name in request.with_rows and name in request.layouts:
-                    count = _rounded_at_random(CONSTANTS.kept_rows * portion, random)
+                    count = rounded_at_random(CONSTANTS.kept_rows * portion, random)
                     result.rows[name] = [_sampled_rows(by_channel, count, random)]
         for key, layer in self._layers.items():
             data = relevant[layer.data.name]
@@ -177,7 +193,7 @@ class _RefinementProbe(StatisticsProbe):
         """This batch's part of the rows that the layer's moments are taken from. For a Conv, they are patches."""
         block = min(_inputs_per_output(layer), self._block)
         total = max(CONSTANTS.least_moment_rows, CONSTANTS.moment_rows_per_input * block)
-        count = _rounded_at_random(total * portion, random)
+        count = rounded_at_random(total * portion, random)
         if layer.node.op == "Conv":
             return sampled_patches(layer, data, count, random)
         by_channel = ChannelLayout(-1, channel_counts(layer)[0]).split(data)
@@ -195,11 +211,10 @@ def _float_input_readers(plan: Plan) -> dict[str, list[str]]:
     return {name: [site.node for site in sites] for name, sites in plan.float_inputs.items() if name not in plan.sites}
 
 
-def _covariance_block(layers: list[Layer]) -> int:
-    """The widest diagonal block with which the covariances of all these layers' inputs fit in memory."""
-    weight_bytes = sum(layer.weight.nbytes for layer in layers)
-    sizes = [(layer.groups, _inputs_per_output(layer)) for layer in layers]
-    return block_size(sizes, max(CONSTANTS.covariance_bytes, weight_bytes // 2))
+def covariance_bytes(layer: Layer) -> int:
+    """At most how large the covariance of a layer's input is."""
+    inputs = _inputs_per_output(layer)
+    return layer.weight.itemsize * layer.groups * inputs * min(inputs, CONSTANTS.widest_covariance)
 
 
 def _inputs_per_output(layer: Layer) -> int:
@@ -212,8 +227,3 @@ def _sampled_rows(by_channel: Array, count: int, random: np.random.Generator) ->
     chosen = chosen_rows(len(by_channel) * after_size, count, random)
     before, after = np.divmod(chosen, after_size)
     return by_channel[before, :, after]
-
-
-def _rounded_at_random(count: float, random: np.random.Generator) -> int:
-    """Rounded up or down at random, so that the counts of many runs still add up to the total."""
-    return int(count + random.random())

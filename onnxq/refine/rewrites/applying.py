@@ -19,6 +19,7 @@ from onnxq.graph.linear import (
 )
 from onnxq.graph.per_token import add_row_scales
 from onnxq.graph.rotation import add_rotation
+from onnxq.graph.spill import spill_weights
 from onnxq.numerics.arrays import Array
 from onnxq.refine.rewrites.regions import Region, channel_constant, folding_region, inserted_region, sinks_among
 from onnxq.storage.metadata import ChannelTransform
@@ -42,6 +43,7 @@ def apply_rewrites(prepared: Model, rewrites: Sequence[Rewrite]) -> tuple[Model,
         else:
             changes |= _rewrite_channels(model, rewrite, tensors, nodes)
     model.tidy()
+    spill_weights(model)
     return model, changes
 
 

@@ -5,7 +5,7 @@ each region's noise is followed to the model's outputs.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -25,7 +25,7 @@ from onnxq.refine.rewrites.pricing import UNCHANGED, InputForm, NoiseModel, Sink
 from onnxq.refine.rewrites.records import rewrites_for
 from onnxq.refine.rewrites.regions import Region
 from onnxq.refine.rewrites.row_forms import row_form
-from onnxq.refine.rewrites.static_forms import held_out_clipping, static_form
+from onnxq.refine.rewrites.static_forms import static_form
 from onnxq.storage.table import Rewrite
 
 
@@ -164,9 +164,6 @@ class RewriteChoice:
     ) -> RegionForms:
         settings = self._candidate.settings
         channels = self.channels[region.anchor.name]
-        # A static scale also clips unseen samples, which per-token scales never do.
-        static = replace(static, noise=static.noise + held_out_clipping(static, sinks, channels, noise_model))
-
         # A range or a method that the user chose is for the whole tensor.
         by_token = _allows_per_token_scales(settings) and region.anchor.name in self._with_searched_range
         per_token = static

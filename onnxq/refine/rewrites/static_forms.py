@@ -5,7 +5,7 @@ layer's weights. Each form is priced by the noise that both roundings would add 
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,12 +19,8 @@ from onnxq.refine.rewrites.regions import Region
 class SmoothingConstants:
     """The tuned constants of smoothing and centring."""
 
-    strengths: tuple[float, ...] = (1.0, 0.75, 0.5)
+    strengths: tuple[float, ...] = (1.0, 0.75, 0.5, 0.25)
     """The powers of a channel's range that are tried as its factor. At 1, all the channels get the same range."""
-    sparse_strengths: tuple[float, ...] = (0.5, 0.25)
-    """The same for a sparse tensor. A ReLU's channel can be nearly silent in the samples seen, and loud in the next."""
-    sparse_activity: float = 0.9
-    """A tensor is sparse if less than this share of its values is not zero."""
     floor_octaves: tuple[float, ...] = (-1.0, -0.5, 0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0)
     """The heights of the floors that are tried under the factors, in octaves above the median factor."""
     widest_spread: float = 1e3
@@ -50,39 +46,59 @@ def static_form(
     return best_form(region, forms, CONSTANTS.inserted_gain)
 
 
-def held_out_clipping(
-    form: InputForm, sinks: list[Sink], channels: ChannelStatistics, noise_model: NoiseModel
-) -> float:
-    """The noise that each channel's largest value would add, had it been missing from the data that set the range."""
-    if channels.peaks.shape[1] < 2:
-        return 0.0
-    without_largest = replace(channels, peaks=channels.peaks[:, 1:])
-    ends = _ends(without_largest, noise_model, centred=form.shifts is not None)
-    excess = np.square(np.maximum(channels.peaks[:, 0] - ends, 0), dtype=np.float64).sum(0)
-    return sum(float(sink.gains @ excess) / sink.signal for sink in sinks) / channels.positions
-
-
 def _forms(
     region: Region, sinks: list[Sink], known: Mapping[str, ChannelStatistics], noise_model: NoiseModel, centred: bool
 ) -> Iterator[InputForm]:
-    """The form with no factors, and one with each set of factors that is tried."""
-    ends = {name: _ends(statistics, noise_model, centred) for name, statistics in known.items()}
-    ranges = {name: both_ends.max(0) for name, both_ends in ends.items()}
-    shifts = None
-    if centred:
-        anchor = region.anchor.name
+    """The form with no factors, and one with each set of factors that is tried.
+
+    A channel can be quiet in all the samples seen, and loud in the next. So each form is also made without every
+    channel's loudest run, and is charged for what it would then have clipped of that.
+    """
+    anchor = region.anchor.name
+    without_loudest = {name: statistics.without_loudest() for name, statistics in known.items()}
+    seen = _Ranges.of(known, anchor, noise_model, centred)
+    held_out = _Ranges.of(without_loudest, anchor, noise_model, centred)
+    relative_noise = sum(sink.relative_noise(seen.shifts, noise_model) for sink in sinks)
+
+    def noise(factors: Array, held_out_factors: Array) -> float:
+        rounding = sum(sink.noise(seen.ranges[sink.input_name], factors, noise_model) for sink in sinks)
+        clipping = sum(held_out.clipping(sink, known[sink.input_name], held_out_factors) for sink in sinks)
+        return relative_noise + rounding + clipping
+
+    ones = np.ones(region.channels)
+    yield InputForm(noise(ones, ones), None, seen.shifts)
+    all_factors = _factors_to_try(seen.ranges, known, sinks)
+    for factors, held_out_factors in zip(all_factors, _factors_to_try(held_out.ranges, known, sinks), strict=True):
+        yield InputForm(noise(factors, held_out_factors), factors.astype(np.float32), seen.shifts)
+
+
+@dataclass(frozen=True)
+class _Ranges:
+    """How far each channel of a region's tensors reaches from zero, or for the anchor from its shift."""
+
+    ranges: dict[str, Array]
+    anchor: str
+    shifts: Array | None
+
+    @staticmethod
+    def of(known: Mapping[str, ChannelStatistics], anchor: str, noise_model: NoiseModel, centred: bool) -> "_Ranges":
+        ends = {name: _ends(statistics, noise_model, centred) for name, statistics in known.items()}
+        ranges = {name: both_ends.max(0) for name, both_ends in ends.items()}
+        if not centred:
+            return _Ranges(ranges, anchor, None)
         high, negated_low = ends[anchor]
         middle = known[anchor].mean if noise_model.relative_noise else (high - negated_low) / 2
-        shifts = middle.astype(np.float32)
         ranges[anchor] = np.maximum(high - middle, negated_low + middle)
-    relative_noise = sum(sink.relative_noise(shifts, noise_model) for sink in sinks)
+        return _Ranges(ranges, anchor, middle.astype(np.float32))
 
-    def noise(factors: Array) -> float:
-        return relative_noise + sum(sink.noise(ranges[sink.input_name], factors, noise_model) for sink in sinks)
-
-    yield InputForm(noise(np.ones(region.channels)), None, shifts)
-    for factors in _factors_to_try(ranges, known, sinks):
-        yield InputForm(noise(factors), factors.astype(np.float32), shifts)
+    def clipping(self, sink: Sink, channels: ChannelStatistics, factors: Array) -> float:
+        """The noise in a sink's output from the peaks in `channels` that one scale for these ranges would clip."""
+        limits = factors * (self.ranges[sink.input_name] / factors).max()
+        peaks = channels.peaks[:, 0]
+        if self.shifts is not None and sink.input_name == self.anchor:
+            peaks = peaks - np.stack([self.shifts, -self.shifts])
+        excess = np.square(np.maximum(peaks - limits, 0), dtype=np.float64).sum(0)
+        return channels.clipped_together * float(sink.gains @ excess) / sink.signal / channels.positions
 
 
 def _ends(channels: ChannelStatistics, noise_model: NoiseModel, centred: bool) -> Array:
@@ -110,10 +126,8 @@ def _factors_to_try(
     variance = sum(_relative_to_mean(statistics.variance) for statistics in channels.values())
     gain = sum(_relative_to_mean(sink.gains) for sink in sinks)
     preferred = np.asarray(variance / gain) ** 0.25
-    activity = min(statistics.activity.mean() for statistics in channels.values())
-    strengths = CONSTANTS.sparse_strengths if activity < CONSTANTS.sparse_activity else CONSTANTS.strengths
     heights = 2.0 ** np.array(CONSTANTS.floor_octaves)
-    for strength in strengths:
+    for strength in CONSTANTS.strengths:
         powers = spread**strength
         yield normalized(powers)
         floor = preferred * np.median(powers) / np.median(preferred)

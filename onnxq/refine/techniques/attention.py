@@ -17,7 +17,7 @@ from onnxq.passes.layer_groups import layer_groups
 from onnxq.passes.plan.selection import user_choices
 from onnxq.refine.measuring.group_errors import group_errors
 from onnxq.refine.measuring.harm import HarmMeter
-from onnxq.refine.step import Context, State, Step
+from onnxq.refine.step import Context, Step
 from onnxq.refine.trials import Scored
 from onnxq.targets import target_named
 from onnxq.targets.formats import spelled
@@ -52,11 +52,9 @@ def _start_in_float(planned: PlannedModel) -> PlannedModel:
     return planned.with_float_layers(reasons)
 
 
-def _quantize_attention(state: State, context: Context) -> State:
+def _quantize_attention(best: Scored, context: Context) -> Scored:
     products = _optional_products(context.planned)
-    if not products:
-        return state
-    return replace(state, best=_with_affordable_attention(state.best, products, context))
+    return _with_affordable_attention(best, products, context) if products else best
 
 
 STEP = Step(_quantize_attention, prepare=_start_in_float)

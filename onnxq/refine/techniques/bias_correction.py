@@ -8,13 +8,14 @@ from onnxq.graph.layers import Layer
 from onnxq.graph.linear import as_matrices, constant_response
 from onnxq.graph.per_token import row_scaling
 from onnxq.numerics.arrays import Array
+from onnxq.numerics.moments import Moments
 from onnxq.numerics.scale import Scale
 from onnxq.passes.candidate import Candidate
 from onnxq.passes.solve import input_scale
-from onnxq.refine.measurements import Measurements
 from onnxq.refine.measuring.layer_inputs import input_key, tunable_layers
 from onnxq.refine.measuring.rows import row_count
-from onnxq.refine.step import Proposal
+from onnxq.refine.measuring.statistics import RefinementStatistics
+from onnxq.refine.step import LayerTechnique
 
 
 @dataclass(frozen=True)
@@ -30,19 +31,20 @@ class BiasConstants:
 CONSTANTS = BiasConstants()
 
 
-def correct_biases(best: Candidate, measurements: Measurements) -> Candidate | None:
-    """The candidate with a shift for each layer that cancels its mean error, or None if no layer can have one.
+def gets_correction(layer: Layer, moments: Moments) -> bool:
+    """A layer with per-token scales gets none, as its mean error is multiplied by each row's scale."""
+    return moments.count >= CONSTANTS.fewest_rows and row_scaling(layer.node) is None
 
-    A layer with per-token scales gets none, as its mean error is multiplied by each row's scale.
-    """
-    measured = measurements.layer_inputs(best)
+
+def _correct_biases(best: Candidate, measured: RefinementStatistics) -> Candidate | None:
+    """The candidate with a shift for each layer that cancels its mean error, or None if no layer can have one."""
     solution = best.solution
     bias_shifts = dict(solution.bias_shifts)
     input_shifts = dict(solution.input_shifts)
     for layer in tunable_layers(best.model, best.plan):
         moments = measured.moments.get(input_key(layer))
         weight = solution.weights.get(layer.node.name)
-        if moments is None or weight is None or moments.count < CONSTANTS.fewest_rows or row_scaling(layer.node):
+        if moments is None or weight is None or not gets_correction(layer, moments):
             continue
         rounded = weight.scale.dequantize(weight.levels)
         weight_errors = as_matrices(layer, layer.weight - rounded)
@@ -65,7 +67,7 @@ def correct_biases(best: Candidate, measurements: Measurements) -> Candidate | N
     return replace(best, solution=replace(solution, bias_shifts=bias_shifts, input_shifts=input_shifts))
 
 
-PROPOSAL = Proposal("bias correction", correct_biases, must_gain=True)
+TECHNIQUE = LayerTechnique("bias correction", _correct_biases)
 
 
 def _mean_response(layer: Layer, matrices: Array, mean_input: Array) -> Array:

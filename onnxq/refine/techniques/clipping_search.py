@@ -9,21 +9,15 @@ from onnxq.numerics.clipping import least_error_scale
 from onnxq.passes.candidate import Candidate
 from onnxq.passes.solve import QuantizedWeight, storable
 from onnxq.progress import bar
-from onnxq.refine.measurements import Measurements
 from onnxq.refine.measuring.layer_inputs import tunable_layers
 from onnxq.refine.measuring.rows import channel_variances
-from onnxq.refine.step import Proposal
+from onnxq.refine.measuring.statistics import RefinementStatistics
+from onnxq.refine.step import LayerTechnique
 
 
-def _propose(best: Candidate, measurements: Measurements) -> Candidate | None:
-    if not best.plan.float_inputs:
-        return None
-    measured = measurements.layer_inputs(best)
-    layers = _layers_with_free_blocks(best)
-    if not layers:
-        return None
+def _clip_blocks(best: Candidate, measured: RefinementStatistics) -> Candidate | None:
     clipped = {}
-    for layer in bar("clipping weights", "layers", layers):
+    for layer in bar("clipping weights", "layers", _layers_with_free_blocks(best)):
         variances = channel_variances(measured.rows.get(layer.data.name, ()))
         if variances is not None:
             spec = best.plan.weights[layer.node.name]
@@ -32,7 +26,7 @@ def _propose(best: Candidate, measurements: Measurements) -> Candidate | None:
     return best.with_weights(clipped) if clipped else None
 
 
-PROPOSAL = Proposal("clipping search", _propose)
+TECHNIQUE = LayerTechnique("clipping search", _clip_blocks)
 
 
 def _layers_with_free_blocks(candidate: Candidate) -> list[Layer]:

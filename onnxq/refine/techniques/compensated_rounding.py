@@ -1,5 +1,6 @@
 """Compensated rounding (GPTQ): rounding a layer's weights so that their errors cancel on its real inputs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +14,10 @@ from onnxq.numerics.rounding import compensated_levels, error_feedback
 from onnxq.passes.candidate import Candidate
 from onnxq.passes.solve import QuantizedWeight, input_scale
 from onnxq.progress import bar
-from onnxq.refine.measurements import Measurements
 from onnxq.refine.measuring.layer_inputs import input_key, tunable_layers
-from onnxq.refine.step import Proposal
-from onnxq.refine.techniques.bias_correction import correct_biases
+from onnxq.refine.measuring.statistics import RefinementStatistics
+from onnxq.refine.step import LayerTechnique
+from onnxq.refine.techniques.bias_correction import gets_correction
 
 
 @dataclass(frozen=True)
@@ -30,32 +31,30 @@ class RoundingConstants:
 CONSTANTS = RoundingConstants()
 
 
-def _propose(best: Candidate, measurements: Measurements) -> Candidate | None:
+def _compensate(best: Candidate, measured: RefinementStatistics) -> Candidate | None:
     if best.settings.refine == "fast":
         return None
-    measured = measurements.layer_inputs(best)
     weights: dict[str, QuantizedWeight] = {}
     for key, layers in bar("rounding weights", "layers", _layers_by_input(best).items()):
         moments = measured.moments.get(key)
         if moments is not None and _has_covariance(moments):
-            weights |= _round_layers(best, layers, moments)
-    if not weights:
-        return None
-    rounded = best.with_weights(weights)
-    if best.solution.input_shifts:  # a bias correction was kept, and it is for the old levels
-        return correct_biases(rounded, measurements)
-    return rounded
+            weights |= round_layers(best, layers, moments, {layer.node.name: layer.weight for layer in layers})
+    return best.with_weights(weights) if weights else None
 
 
-PROPOSAL = Proposal("compensated rounding", _propose)
+TECHNIQUE = LayerTechnique("compensated rounding", _compensate)
+
+
+def is_roundable(layer: Layer, candidate: Candidate) -> bool:
+    """A shared weight is left alone, or it would be stored once for each layer."""
+    return len(layer.node.inputs[1].readers) == 1 and layer.node.name in candidate.solution.weights
 
 
 def _layers_by_input(candidate: Candidate) -> dict[str, list[Layer]]:
-    """The layers to round, by `input_key`. A shared weight is left alone, or it would be stored once for each layer."""
+    """The layers to round, by `input_key`."""
     by_input: dict[str, list[Layer]] = {}
     for layer in tunable_layers(candidate.model, candidate.plan):
-        is_shared = len(layer.node.inputs[1].readers) != 1
-        if not is_shared and layer.node.name in candidate.solution.weights:
+        if is_roundable(layer, candidate):
             by_input.setdefault(input_key(layer), []).append(layer)
     return by_input
 
@@ -64,15 +63,20 @@ def _has_covariance(moments: Moments) -> bool:
     return bool(moments.scatters) and all(np.isfinite(scatter).all() for scatter in moments.scatters)
 
 
-def _round_layers(candidate: Candidate, layers: list[Layer], moments: Moments) -> dict[str, QuantizedWeight]:
-    """The new weights of layers that read one input. Its covariance is in diagonal blocks, each for a span of it."""
+def round_layers(
+    candidate: Candidate, layers: list[Layer], moments: Moments, targets: Mapping[str, Array]
+) -> dict[str, QuantizedWeight]:
+    """New levels for layers that read one input, which act on it as nearly as they can like the float `targets`.
+
+    The input's covariance is in diagonal blocks, each for a span of it.
+    """
     solution = candidate.solution
     scale = input_scale(layers[0], candidate.plan, solution)
     by_token = row_scaling(layers[0].node) is not None
     input_noise = 0 if by_token or scale is None else float(scale.format.noise(scale.step.astype(np.float64)))
-    has_bias_shifts = not by_token and all(layer.node.name in solution.bias_shifts for layer in layers)
+    has_bias_shifts = gets_correction(layers[0], moments)
 
-    roundings = [_WeightRounding(layer, solution.weights[layer.node.name]) for layer in layers]
+    roundings = [_WeightRounding(one, solution.weights[one.node.name], targets[one.node.name]) for one in layers]
     for span, scatter in zip(moments.spans, moments.scatters, strict=True):
         shrinkage = CONSTANTS.shrinkage * len(scatter[0]) / moments.count
         # Unless a bias shift takes out the error that the input's mean causes, rounding must keep that small too.
@@ -89,11 +93,11 @@ def _round_layers(candidate: Candidate, layers: list[Layer], moments: Moments) -
 class _WeightRounding:
     """One layer's levels while they are chosen. They start as the nearest ones."""
 
-    def __init__(self, layer: Layer, nearest: QuantizedWeight) -> None:
+    def __init__(self, layer: Layer, nearest: QuantizedWeight, target: Array) -> None:
         self.layer = layer
         self._scale = scale = nearest.scale
         self._levels = as_matrices(layer, nearest.levels).copy()
-        self._exact = _flat(as_matrices(layer, scale.in_levels(layer.weight)))
+        self._exact = _flat(as_matrices(layer, scale.in_levels(target)))
         self._steps: Array | None = None
         """Each weight's step as [1, outputs, inputs], if the scales are in blocks."""
         if scale.granularity.block is not None:

@@ -11,7 +11,7 @@ import numpy as np
 from onnxq.numerics.arrays import Array
 from onnxq.refine.rewrites.choice import RegionForms, RewriteChoice, worth_the_cost
 from onnxq.refine.rewrites.pricing import InputForm
-from onnxq.refine.techniques.rewrite_proposal import rewrite_proposal
+from onnxq.refine.step import RewriteTechnique
 from onnxq.storage.table import Rewrite
 
 
@@ -37,7 +37,7 @@ def _choose(choice: RewriteChoice) -> list[Rewrite]:
     return choice.rewrites(chosen) if any(form.per_token for form in chosen) else []
 
 
-PROPOSAL = rewrite_proposal("per-token scales", _choose, label_without="static")
+TECHNIQUE = RewriteTechnique("per-token scales", _choose)
 
 
 def unrotated_forms(choice: RewriteChoice, total_noise: float, is_rotated: Array) -> list[InputForm]:

@@ -1,7 +1,7 @@
 """Choosing each range by the error that it would cause in the next layer's output, also on samples not yet seen."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -14,10 +14,7 @@ from onnxq.numerics.number_format import NumberFormat
 from onnxq.numerics.ranges import squared_errors
 from onnxq.passes.candidate import Candidate, PlannedModel
 from onnxq.passes.plan import Plan
-from onnxq.passes.solve import QuantizedWeight
 from onnxq.refine.measuring.statistics import RefinementStatistics
-from onnxq.refine.step import Context, State, Step
-from onnxq.targets import target_named
 
 
 @dataclass(frozen=True)
@@ -40,31 +37,10 @@ class RangeConstants:
 CONSTANTS = RangeConstants()
 
 
-def _try_ranges(state: State, context: Context) -> State:
-    planned = context.planned
-    first = context.measurements.first
-    is_auto = planned.settings.method == "auto"
-    # A named method differs from textbook calibration only if some positions, such as padding, are now left out.
-    if not planned.uncalibrated or not (is_auto or first.everywhere):
-        return state
-    # The weights are reused, unless the bias is quantized: a weight's scale then depends on its input's.
-    quantizes_bias = target_named(planned.settings.target).quantizes_bias
-    weights = None if quantizes_bias else state.textbook.candidate.solution.weights
-    tried = context.trials.score("ranges", search_ranges(planned, first, weights))
-    if is_auto and tried.loses_to(state.best):
-        return state
-    return replace(state, best=tried, ranged=tried)
-
-
-STEP = Step(_try_ranges)
-
-
-def search_ranges(
-    planned: PlannedModel, measured: RefinementStatistics, weights: Mapping[str, QuantizedWeight] | None = None
-) -> Candidate:
-    """The candidate whose ranges harm the next layer least, where the method is `auto`. Given `weights` are reused."""
+def search_ranges(planned: PlannedModel, measured: RefinementStatistics) -> Candidate:
+    """The candidate whose ranges harm the next layer least, where the method is `auto`."""
     search = partial(_least_harmful_threshold, measured, _channel_gains(planned.model, planned.plan))
-    return planned.solved(measured.statistics, search=search, weights=weights)
+    return planned.solved(measured.statistics, search=search)
 
 
 def _channel_gains(model: Model, plan: Plan) -> dict[str, Array]:

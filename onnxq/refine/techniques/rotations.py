@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxq.refine.rewrites.choice import RegionForms, RewriteChoice, worth_the_cost
+from onnxq.refine.step import RewriteTechnique
 from onnxq.refine.techniques.per_token_scales import unrotated_forms
-from onnxq.refine.techniques.rewrite_proposal import rewrite_proposal
 from onnxq.storage.table import Rewrite
 
 
@@ -43,7 +43,7 @@ def _choose(choice: RewriteChoice) -> list[Rewrite]:
     return choice.rewrites(chosen)
 
 
-PROPOSAL = rewrite_proposal("rotations", _choose, label_without="unrotated")
+TECHNIQUE = RewriteTechnique("rotations", _choose)
 
 
 def _noise_left_by_rotation(forms: RegionForms) -> float:

@@ -5,7 +5,7 @@ are in `rewrites/static_forms.py`, and for weights in blocks in `rewrites/block_
 """
 
 from onnxq.refine.rewrites.choice import RewriteChoice
-from onnxq.refine.techniques.rewrite_proposal import rewrite_proposal
+from onnxq.refine.step import RewriteTechnique
 from onnxq.storage.table import Rewrite
 
 
@@ -13,4 +13,4 @@ def _choose(choice: RewriteChoice) -> list[Rewrite]:
     return choice.rewrites([forms.static for forms in choice.regions])
 
 
-PROPOSAL = rewrite_proposal("smoothing and centring", _choose, label_without="unsmoothed")
+TECHNIQUE = RewriteTechnique("smoothing and centring", _choose)

@@ -1,23 +1,16 @@
 """Falling back to textbook calibration, if all the techniques together did worse."""
 
-from dataclasses import replace
-
-from onnxq.numerics.metrics import is_vague
-from onnxq.refine.step import Context, State, Step
-from onnxq.refine.trials import Scored
+from onnxq.numerics.metrics import is_worse
+from onnxq.refine.step import Context, Step
+from onnxq.refine.trials import TEXTBOOK, Scored
 
 
-def _fall_back(state: State, context: Context) -> State:
-    if not _is_worse(state.best, state.textbook):
-        return state
-    return replace(state, best=state.textbook)
+def _fall_back(best: Scored, context: Context) -> Scored:
+    """Only a loss that chance cannot explain counts. These samples calibrated, so they hide what headroom saves."""
+    noises = context.trials.textbook_noises
+    if not is_worse(best.noises, noises, allowance_db=0.0):
+        return best
+    return Scored(context.textbook(), noises, (TEXTBOOK,))
 
 
 STEP = Step(_fall_back)
-
-
-def _is_worse(refined: Scored, textbook: Scored) -> bool:
-    """Any loss counts, unless a few samples hold most of the noise. Then only a clear loss does."""
-    if refined.loses_to(textbook):
-        return True
-    return refined.sqnr_db < textbook.sqnr_db and not is_vague(refined.noises)

@@ -1,0 +1,60 @@
+"""Keeping a large model's weights in a temporary file, from which the system reads them as they are used.
+
+A run holds the source, its rewritten form and a session at once. Only the session then needs memory of its own.
+"""
+
+import mmap
+import sys
+import tempfile
+from weakref import WeakSet
+
+import numpy as np
+
+from onnxq.files import temporary_space
+from onnxq.graph.ir import FLOAT32, Constant, Model
+from onnxq.numerics.arrays import Array
+
+LEAST_SPILLED_BYTES = 1 << 27
+"""A model with less than this in memory stays there."""
+_LEAST_WEIGHT_BYTES = 1 << 16
+_ALIGNMENT = 64
+_mapped: "WeakSet[mmap.mmap]" = WeakSet()
+
+
+def spill_weights(model: Model) -> None:
+    """Move the large float constants that are still in memory to a file with no name. Their values stay the same."""
+    constants = [tensor for tensor in model.tensors().values() if isinstance(tensor, Constant)]
+    weights = [tensor for tensor in constants if _is_large_and_in_memory(tensor.values)]
+    if sum(tensor.values.nbytes for tensor in weights) < LEAST_SPILLED_BYTES:
+        return
+    offsets = []
+    with temporary_space("weights"), tempfile.TemporaryFile() as file:
+        for tensor in weights:
+            offsets.append(file.tell())
+            file.write(np.ascontiguousarray(tensor.values).data)
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+        file.flush()
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    note_mapped(content)
+    for tensor, offset in zip(weights, offsets, strict=True):
+        tensor.values = np.frombuffer(content, FLOAT32, tensor.values.size, offset).reshape(tensor.values.shape)
+
+
+def note_mapped(content: mmap.mmap) -> None:
+    """Have `release_mapped` cover a read-only file of weights, for as long as that is in use."""
+    _mapped.add(content)
+
+
+def release_mapped() -> None:
+    """Give back the memory of all weights that lie in files. One that is used again is read again."""
+    if sys.platform != "win32":  # which has no madvise
+        for content in list(_mapped):
+            content.madvise(mmap.MADV_DONTNEED)
+
+
+def _is_large_and_in_memory(values: Array) -> bool:
+    owner: object = values
+    while isinstance(owner, np.ndarray) and owner.base is not None:
+        owner = owner.base
+    is_mapped = isinstance(owner, memoryview) and isinstance(owner.obj, mmap.mmap)
+    return values.dtype == FLOAT32 and values.nbytes >= _LEAST_WEIGHT_BYTES and not is_mapped
