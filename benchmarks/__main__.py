@@ -16,6 +16,7 @@ from benchmarks.lab import Lab, has_vnni
 
 TABLES = {
     "peers": accuracy.peers,
+    "draws": accuracy.draws,
     "settings": accuracy.settings,
     "whole": accuracy.whole,
     "cost": speed.cost,
@@ -26,6 +27,7 @@ TABLES = {
     "samples": scaling.samples,
     "nodes": scaling.nodes,
     "huge": scaling.huge,
+    "billion": scaling.billion,
     "promises": promises.promises,
     "fp8": formats.fp8,
     "int4": formats.int4,
@@ -46,6 +48,7 @@ def main() -> None:
     parser.add_argument("--nncf", metavar="PYTHON", help="an interpreter that has NNCF")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="score on every Nth evaluation sample")
     parser.add_argument("--rounds", type=int, default=3, help="of the timings against the floor")
+    parser.add_argument("--draws", type=int, default=5, choices=range(1, 6), help="of the calibration data")
     parser.add_argument("--work", type=Path, help="keep outputs and results here, and go on from those that it has")
     parser.add_argument("--picture", type=Path, help="also draw the peers' accuracy into this .svg or .png")
     arguments = parser.parse_args()
@@ -53,7 +56,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         work = (arguments.work or Path(scratch)).absolute()
         work.mkdir(parents=True, exist_ok=True)
-        lab = Lab(arguments.zoo.absolute(), work, arguments.models, pythons, arguments.every, arguments.rounds)
+        counts = arguments.every, arguments.rounds, arguments.draws
+        lab = Lab(arguments.zoo.absolute(), work, arguments.models, pythons, *counts)
         print(_setting(lab))
         for name in arguments.tables:
             table = tabulate(list(TABLES[name](lab)), "keys", "github", disable_numparse=True, missingval="-")

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator
 from functools import partial
+from statistics import median
 
 import onnxq
 from benchmarks.formats import DECODER
 from benchmarks.lab import (
+    BILLION,
     CORE,
     DEFAULT,
     MOBILE,
@@ -17,6 +19,7 @@ from benchmarks.lab import (
     Run,
     accuracy_text,
     closeness_text,
+    gigabytes,
     yes_or_no,
 )
 
@@ -54,6 +57,26 @@ def peers(lab: Lab) -> Iterator[Row]:
     for name, tools in outcomes(lab).items():
         cells = {tool: accuracy_text(outcome) for tool, outcome in tools.items()}
         yield {"model (layers)": f"{name} ({tools[DEFAULT]['layers']})", **cells}
+
+
+def draws(lab: Lab) -> Iterator[Row]:
+    """onnxq's defaults on several draws of the calibration data, each scored on the same unseen samples."""
+    jobs = [(name, "") for name in lab.models((*REFERENCE, "ocr-angle"))]
+    jobs += [(name, "--format int4") for name in lab.models(["smollm2"])]
+    for name, flags in jobs:
+        runs = [lab.quantize(name, flags, split=f"draw-{index}") for index in range(lab.draws)]
+        ranked = sorted((lab.score(name, run, whole=True, split="unseen") for run in runs), key=_closeness)
+        counts = [outcome["weights"] for outcome in ranked]
+        yield {
+            "model": f"{name} {flags}".strip(),
+            "median": closeness_text(ranked[(len(ranked) - 1) // 2]),
+            "worst": closeness_text(ranked[0]),
+            "best": closeness_text(ranked[-1]),
+            "layers quantized": f"{min(counts)} to {max(counts)} of {ranked[0]['layers']}",
+            "most left float for accuracy": f"{max(run.summary['rescued_share'] for run in runs):.1f}%",
+            "median time": f"{median(run.seconds for run in runs):.0f} s",
+            "peak": gigabytes(max(run.peak for run in runs)),
+        }
 
 
 def settings(lab: Lab) -> Iterator[Row]:
@@ -96,7 +119,7 @@ def methods(lab: Lab) -> Iterator[Row]:
 
 def variety(lab: Lab) -> Iterator[Row]:
     """The zoo's other models with default options. SQNR is that of the worst output, from `onnxq compare`."""
-    others = {folder.name for folder in lab.zoo.iterdir()} - {*REFERENCE, *MOBILE, DECODER}
+    others = {folder.name for folder in lab.zoo.iterdir()} - {*REFERENCE, *MOBILE, DECODER, BILLION}
     for name in lab.models(sorted(others)):
         run = lab.quantize(name)
         sqnr, int8, layers = lab.once(("compare", name), partial(_compared, lab, name, run))

@@ -21,6 +21,7 @@ REFERENCE = (*CORE, "mobilenet", "yolox", "dinov2", "smollm2")
 MOBILE = ("mobilenet", "mobilenet-small")
 TRANSFORMERS = ("distilbert", "minilm", "vit", "dinov2", "smollm2")
 ROTATED = ("minilm", "vit", "dinov2", "smollm2")  # the models that also get --refine best
+BILLION = "smollm2-1.7b"
 JOBS = Path(__file__).with_name("jobs")
 PEER_SECONDS = 900
 DEFAULT = "onnxq"
@@ -84,6 +85,7 @@ class Lab:
     every: int
     """Accuracy is taken on every nth evaluation sample."""
     rounds: int
+    draws: int
 
     def models(self, names: Sequence[str] = REFERENCE) -> list[str]:
         """Those of `names` that the zoo has and the user asked for."""
@@ -121,10 +123,10 @@ class Lab:
         cost = self.once(key, measure)
         return Run(output, cost["seconds"], cost["peak"], cost["status"])
 
-    def quantize(self, name: str, flags: str = "", repeat: int = 0) -> Run:
+    def quantize(self, name: str, flags: str = "", repeat: int = 0, split: str = "calib") -> Run:
         mask = f" --output-mask {OUTPUT_MASKS[name]}" if name in OUTPUT_MASKS else ""
-        command = quantizing(self.zoo / name / "model.onnx", self.samples(name), flags + mask)
-        return self.run((name, "onnxq", flags, repeat), command)
+        command = quantizing(self.zoo / name / "model.onnx", self.samples(name, split), flags + mask)
+        return self.run((name, "onnxq", flags, repeat, split), command)
 
     def own_runs(self, name: str) -> dict[str, Run]:
         """onnxq's defaults and, on the transformers that gain from it, its best refinement."""
@@ -148,19 +150,19 @@ class Lab:
 
         return self.run((name, tool, variant), command, may_fail=True)
 
-    def score(self, name: str, run: Run, *, fused: bool = False, whole: bool = False) -> Outcome:
+    def score(self, name: str, run: Run, *, fused: bool = False, whole: bool = False, split: str = "eval") -> Outcome:
         """`fused` allows onnxruntime's integer kernels, and `whole` scores on every evaluation sample."""
         every = 1 if whole else self.every
 
         def compute() -> Outcome:
             try:
-                return scoring.score(self.zoo / name, run.output, fused, every)
+                return scoring.score(self.zoo / name, run.output, fused, every, split)
             except onnxruntime_errors.Fail:
                 return "does not run"
 
         if not run.finished:
             return run.failure
-        return self.once(("score", run.output.stem, fused, every), compute)
+        return self.once(("score", run.output.stem, fused, every, split), compute)
 
     def builds(self, model: Path) -> bool:
         if find_spec("tensorrt_rtx") is None:

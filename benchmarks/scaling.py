@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from benchmarks.accuracy import FP32
-from benchmarks.lab import Lab, Row, Run, cost_text, gigabytes, quantizing
+from benchmarks.lab import BILLION, Lab, Row, Run, cost_text, gigabytes, quantizing
 
 _TEXTBOOK = f"--method percentile {FP32}"
 
@@ -38,6 +38,16 @@ def huge(lab: Lab) -> Iterator[Row]:
     flags = "--refine none"
     run = _quantize_chain(lab, 34, 4096, flags)
     yield {"options": flags, "model": gigabytes(size), "cost": cost_text(run), "peak": f"{run.peak / size:.2f}x"}
+
+
+def billion(lab: Lab) -> Iterator[Row]:
+    """A decoder of 1.7 billion parameters, fully refined on 16 passages, under the cap of 16 GiB."""
+    for name in lab.models([BILLION]):
+        for layer_format in ("int8", "int4"):
+            run = lab.quantize(name, f"--format {layer_format} --max-samples 16")
+            outcome = lab.score(name, run)
+            layers = f"{outcome['weights']} of {outcome['layers']}"
+            yield {"format": layer_format, "cost": cost_text(run), "KL": f"{outcome['kl']:.1f}", "layers": layers}
 
 
 def _growth(small: Run, large: Run) -> Row:

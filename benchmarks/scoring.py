@@ -16,20 +16,20 @@ _FULL = onnx.TensorProto.FLOAT
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _ARRANGING = {"Cast", "Flatten", "Identity", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _ROTATION_SHAPES = ([16, 16], [64, 64])
-_LANGUAGE_MODELS = {"smollm2"}
+LANGUAGE_MODELS = {"smollm2", "smollm2-1.7b"}
 # Coordinates in pixels are hundreds of times the size of scores, and would hide any error in them.
 _SCORED_PARTS = {"yolox": np.s_[:, 4:]}
 
 
-def score(folder: Path, model: Path, fused: bool = False, every: int = 1) -> dict[str, float]:
+def score(folder: Path, model: Path, fused: bool = False, every: int = 1, split: str = "eval") -> dict[str, float]:
     """With `fused`, onnxruntime may use its integer kernels. Otherwise Q/DQ is computed as ONNX defines it."""
-    compare = _next_tokens if folder.name in _LANGUAGE_MODELS else _signal
-    return compare(folder, model, fused, every) | layer_counts(model)
+    compare = _next_tokens if folder.name in LANGUAGE_MODELS else _signal
+    return compare(folder, model, fused, every, split) | layer_counts(model)
 
 
-def outputs(folder: Path, model: Path, fused: bool, every: int) -> np.ndarray:
+def outputs(folder: Path, model: Path, fused: bool, every: int, split: str = "eval") -> np.ndarray:
     """The first output on the evaluation set. One with a vector for each token is averaged over the real tokens."""
-    arrays = _evaluation(folder, every)
+    arrays = _evaluation(folder, every, split)
     values = np.concatenate(list(_batches(session(model, fused), arrays, _BATCH)), dtype=np.float64)
     if values.ndim == 3 and "attention_mask" in arrays:
         mask = arrays["attention_mask"]
@@ -113,24 +113,24 @@ def layer_counts(model: Path) -> dict[str, int]:
     }
 
 
-def _signal(folder: Path, model: Path, fused: bool, every: int) -> dict[str, float]:
+def _signal(folder: Path, model: Path, fused: bool, every: int, split: str) -> dict[str, float]:
     """SQNR in dB and, where there are labels, both models' top-1 in percent."""
-    want = _fp32_outputs(folder, every)
-    got = outputs(folder, model, fused, every)
+    want = _fp32_outputs(folder, every, split)
+    got = outputs(folder, model, fused, every, split)
     figures = {"sqnr": float(20 * np.log10(np.linalg.norm(want) / np.linalg.norm(got - want)))}
-    if (folder / "labels.npy").exists():
+    if split == "eval" and (folder / "labels.npy").exists():
         labels = np.load(folder / "labels.npy")[::every]
         figures["top1"] = 100 * float(np.mean(got.argmax(-1) == labels))
         figures["fp32"] = 100 * float(np.mean(want.argmax(-1) == labels))
     return figures
 
 
-def _next_tokens(folder: Path, model: Path, fused: bool, every: int) -> dict[str, float]:
+def _next_tokens(folder: Path, model: Path, fused: bool, every: int, split: str) -> dict[str, float]:
     """The mean KL divergence from FP32 in millinats, and the percentage of positions with FP32's likeliest token.
 
     Logits are large, so the two models go through the passages side by side, one at a time.
     """
-    arrays = _evaluation(folder, every)
+    arrays = _evaluation(folder, every, split)
     fp32_logits = _batches(session(folder / "model.onnx", fused=False), arrays, size=1)
     quantized_logits = _batches(session(model, fused), arrays, size=1)
     divergences = []
@@ -142,8 +142,8 @@ def _next_tokens(folder: Path, model: Path, fused: bool, every: int) -> dict[str
     return {"kl": 1000 * float(np.mean(divergences)), "agreement": 100 * float(np.mean(matches))}
 
 
-def _evaluation(folder: Path, every: int) -> dict[str, np.ndarray]:
-    return {name: values[::every] for name, values in np.load(folder / "eval.npz").items()}
+def _evaluation(folder: Path, every: int, split: str = "eval") -> dict[str, np.ndarray]:
+    return {name: values[::every] for name, values in np.load(folder / f"{split}.npz").items()}
 
 
 def _batches(
@@ -164,5 +164,5 @@ def _is_hadamard(tensor: onnx.TensorProto, folder: Path) -> bool:
 
 
 @cache
-def _fp32_outputs(folder: Path, every: int) -> np.ndarray:
-    return outputs(folder, folder / "model.onnx", fused=False, every=every)
+def _fp32_outputs(folder: Path, every: int, split: str) -> np.ndarray:
+    return outputs(folder, folder / "model.onnx", fused=False, every=every, split=split)

@@ -17,6 +17,10 @@ CENTRED = 0.5, 0.5
 RAW = 0, 1 / 255
 CALIBRATION_PHOTOS = range(0, 1000, 8)
 EVALUATION_PHOTOS = [index for index in range(1000) if index not in CALIBRATION_PHOTOS]
+# The first draw is the calibration set. The photos of no draw judge them all.
+DRAWS = 5
+DRAWN_PHOTOS = [range(draw, 1000, 8) for draw in range(DRAWS)]
+UNDRAWN_PHOTOS = [index for index in range(1000) if index % 8 >= DRAWS]
 _VOICES = ("en-us", "en-gb+f3", "en-us+m3", "en-029+f2")
 
 
@@ -31,6 +35,11 @@ class Corpus:
         lines = (self.folder / f"sst2-{split}.tsv").read_text("utf-8").splitlines()[1:]
         labels, texts = zip(*(line.split("\t") for line in lines), strict=True)
         return list(texts), np.array(labels, int)
+
+    def drawn_sentences(self) -> list[list[str]]:
+        """For each draw, the calibration sentences in an order of its own."""
+        texts, _ = self.sentences("calibration")
+        return [texts, *(np.random.default_rng(draw).permutation(texts).tolist() for draw in range(1, DRAWS))]
 
     def poster(self, label: int) -> Image.Image:
         """A photo with five lines of text on it."""

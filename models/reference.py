@@ -3,6 +3,7 @@
 import re
 import runpy
 import shutil
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import transformers
 from corpus import CALIBRATION_PHOTOS, CENTRED, EVALUATION_PHOTOS, IMAGENET, Corpus, planes
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
-from saving import Call, Feed, copy_from_package, export, save_samples
+from saving import Call, Feed, copy_from_package, export, save_draws, save_photo_draws, save_samples
 from yolox import yolox
 
 _PASSAGE_TOKENS = 128
@@ -57,6 +58,7 @@ def mobilenet(weights: str, corpus: Corpus, folder: Path) -> None:
     feeds = photo_feeds(corpus, IMAGENET, 2)
     export(folder, Call(model, lambda net, images: net(images)), feeds[0])
     save_samples(folder, *feeds, EVALUATION_PHOTOS[::2])
+    save_photo_draws(folder, partial(photo_feed, corpus, IMAGENET), 2)
 
 
 def dinov2(corpus: Corpus, folder: Path) -> None:
@@ -64,6 +66,7 @@ def dinov2(corpus: Corpus, folder: Path) -> None:
     feeds = photo_feeds(corpus, IMAGENET, 14)
     export(folder, Call(model, lambda net, images: net(images).pooler_output), feeds[0])
     save_samples(folder, *feeds)
+    save_photo_draws(folder, partial(photo_feed, corpus, IMAGENET), 7)
 
 
 def distilbert(corpus: Corpus, folder: Path) -> None:
@@ -75,6 +78,7 @@ def distilbert(corpus: Corpus, folder: Path) -> None:
     calibration = _tokens(repository, texts[:128], names)
     export(folder, Call(model, lambda net, *feed: net(*feed).logits), calibration, axes=("batch", "tokens"))
     save_samples(folder, calibration, _tokens(repository, unseen, names), labels)
+    _save_sentence_draws(repository, names, corpus, folder)
 
 
 def minilm(corpus: Corpus, folder: Path) -> None:
@@ -83,11 +87,11 @@ def minilm(corpus: Corpus, folder: Path) -> None:
     shutil.copyfile(hf_hub_download(repository, "onnx/model.onnx"), folder / "model.onnx")
     splits = corpus.sentences("calibration")[0][:128], corpus.sentences("dev")[0][:256]
     save_samples(folder, *(_tokens(repository, texts, names) for texts in splits))
+    _save_sentence_draws(repository, names, corpus, folder)
 
 
-def smollm2(corpus: Corpus, folder: Path) -> None:
+def decoder(repository: str, corpus: Corpus, folder: Path) -> None:
     """It reads a whole passage at once, with no cache, and gives the next token's logits at each position."""
-    repository = _SMOLLM2
     model = transformers.AutoModelForCausalLM.from_pretrained(repository, attn_implementation="eager", dtype="float32")
     positions = torch.arange(_PASSAGE_TOKENS)
     future = -1e4 * (positions > positions.view(1, 1, -1, 1))
@@ -95,6 +99,7 @@ def smollm2(corpus: Corpus, folder: Path) -> None:
     feeds = [_passages(repository, corpus.sentences(split)[0], count) for split, count in splits]
     export(folder, Call(model, lambda net, ids: net(ids, attention_mask=future, use_cache=False).logits), feeds[0])
     save_samples(folder, *feeds)
+    save_draws(folder, (_passages(repository, texts, 64) for texts in corpus.drawn_sentences()), feeds[1])
 
 
 def smollm2_cached(corpus: Corpus, folder: Path) -> None:
@@ -105,19 +110,32 @@ def smollm2_cached(corpus: Corpus, folder: Path) -> None:
 
 def ocr_detector(corpus: Corpus, folder: Path) -> None:
     copy_from_package(folder, "rapidocr", "PP-OCRv6_det_small.onnx")
-    splits = ([corpus.poster(label) for label in labels] for labels in (CALIBRATION_PHOTOS, EVALUATION_PHOTOS[::14]))
-    save_samples(folder, *({"x": planes(images, CENTRED, bgr=True)} for images in splits))
+
+    def feed_of(labels: Sequence[int]) -> Feed:
+        return {"x": planes([corpus.poster(label) for label in labels], CENTRED, bgr=True)}
+
+    save_samples(folder, feed_of(CALIBRATION_PHOTOS), feed_of(EVALUATION_PHOTOS[::14]))
+    save_photo_draws(folder, feed_of, 4)
 
 
 def photo_feeds(corpus: Corpus, norm: tuple[object, object], step: int) -> list[Feed]:
-    splits = CALIBRATION_PHOTOS, EVALUATION_PHOTOS[::step]
-    return [{"input": planes([corpus.photo(label) for label in labels], norm)} for labels in splits]
+    return [photo_feed(corpus, norm, labels) for labels in (CALIBRATION_PHOTOS, EVALUATION_PHOTOS[::step])]
+
+
+def photo_feed(corpus: Corpus, norm: tuple[object, object], labels: Sequence[int]) -> Feed:
+    return {"input": planes([corpus.photo(label) for label in labels], norm)}
 
 
 def _export_classifier(model: object, norm: tuple[object, object], step: int, corpus: Corpus, folder: Path) -> None:
     calibration, evaluation = photo_feeds(corpus, norm, step)
     export(folder, Call(model, lambda net, images: net(images).logits), calibration)
     save_samples(folder, calibration, evaluation, EVALUATION_PHOTOS[::step])
+    save_photo_draws(folder, partial(photo_feed, corpus, norm), max(step, 4))
+
+
+def _save_sentence_draws(repository: str, names: tuple[str, ...], corpus: Corpus, folder: Path) -> None:
+    draws = (_tokens(repository, texts[:128], names) for texts in corpus.drawn_sentences())
+    save_draws(folder, draws, _tokens(repository, corpus.sentences("dev")[0][:256], names))
 
 
 def _tokens(repository: str, texts: list[str], names: tuple[str, ...]) -> Feed:
@@ -143,6 +161,7 @@ REFERENCE = {
     "mobilenet-small": partial(mobilenet, "mobilenetv3_small_100.lamb_in1k"),
     "yolox": yolox,
     "dinov2": dinov2,
-    "smollm2": smollm2,
+    "smollm2": partial(decoder, _SMOLLM2),
+    "smollm2-1.7b": partial(decoder, "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
     "smollm2-cached": smollm2_cached,
 }

@@ -1,12 +1,13 @@
 """Putting a model and its samples into a folder, as model.onnx, calib.npz, eval.npz and perhaps labels.npy."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
 import torch
+from corpus import DRAWN_PHOTOS, UNDRAWN_PHOTOS
 
 Feed = dict[str, np.ndarray]
 
@@ -29,6 +30,19 @@ def save_samples(folder: Path, calibration: Feed, evaluation: Feed, labels: Sequ
     np.savez(folder / "eval.npz", **evaluation)
     if labels is not None:
         np.save(folder / "labels.npy", labels)
+
+
+def save_draws(folder: Path, draws: Iterable[Feed], unseen: Feed) -> None:
+    """Several calibration sets, as draw-0.npz and so on, and the samples that none of them has, as unseen.npz."""
+    for index, feed in enumerate(draws):
+        np.savez(folder / f"draw-{index}.npz", **feed)
+    np.savez(folder / "unseen.npz", **unseen)
+
+
+def save_photo_draws(folder: Path, feed_of: Callable[[Sequence[int]], Feed], step: int, draw_step: int = 1) -> None:
+    """`feed_of` takes the photos' numbers. Each step takes every nth photo."""
+    draws = (feed_of(photos[::draw_step]) for photos in DRAWN_PHOTOS)
+    save_draws(folder, draws, feed_of(UNDRAWN_PHOTOS[::step]))
 
 
 def save_feeds(folder: Path, calibration: Sequence[Feed], evaluation: Sequence[Feed]) -> None:

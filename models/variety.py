@@ -1,6 +1,7 @@
 """Models of many kinds and from many exporters, which must all quantize with no hand work."""
 
 import sysconfig
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from corpus import CALIBRATION_PHOTOS, CENTRED, EVALUATION_PHOTOS, IMAGENET, Cor
 from huggingface_hub import hf_hub_download
 from reference import from_timm, photo_feeds
 from safetensors.torch import load_file
-from saving import Call, Feed, copy_from_package, export, export_with_dynamo, save_feeds, save_samples
+from saving import Call, Feed, copy_from_package, export, export_with_dynamo, save_feeds, save_photo_draws, save_samples
 
 
 def detr(corpus: Corpus, folder: Path) -> None:
@@ -74,11 +75,13 @@ def distilgpt2(corpus: Corpus, folder: Path) -> None:
 
 def ocr_lines(name: str, width: int, flips: bool, corpus: Corpus, folder: Path) -> None:
     copy_from_package(folder, "rapidocr", name)
-    feeds = []
-    for labels in (CALIBRATION_PHOTOS, EVALUATION_PHOTOS[::14]):
+
+    def feed_of(labels: Sequence[int]) -> Feed:
         lines = [corpus.text_line(label, width).rotate(180 * (flips and i % 3 == 0)) for i, label in enumerate(labels)]
-        feeds.append({"x": planes(lines, CENTRED, bgr=True)})
-    save_samples(folder, *feeds)
+        return {"x": planes(lines, CENTRED, bgr=True)}
+
+    save_samples(folder, feed_of(CALIBRATION_PHOTOS), feed_of(EVALUATION_PHOTOS[::14]))
+    save_photo_draws(folder, feed_of, 1)
 
 
 def magika(corpus: Corpus, folder: Path) -> None:

@@ -1,11 +1,12 @@
 """The YOLOX that ddddocr uses to find characters, made to give boxes and scores in one tensor."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 from corpus import CALIBRATION_PHOTOS, EVALUATION_PHOTOS, RAW, Corpus, planes
-from saving import copy_from_package, save_samples
+from saving import Feed, copy_from_package, save_photo_draws, save_samples
 
 _SIDE = 416
 _STRIDES = (8, 16, 32)
@@ -28,9 +29,12 @@ def yolox(corpus: Corpus, folder: Path) -> None:
     model = onnx.load(folder / "model.onnx")
     _append_decoding(model.graph)
     onnx.save(model, folder / "model.onnx")
-    splits = CALIBRATION_PHOTOS[::2], EVALUATION_PHOTOS[::18]
-    pictures = ([corpus.scattered_letters(label, _SIDE) for label in labels] for labels in splits)
-    save_samples(folder, *({"images": planes(images, RAW, bgr=True)} for images in pictures))
+
+    def feed_of(labels: Sequence[int]) -> Feed:
+        return {"images": planes([corpus.scattered_letters(label, _SIDE) for label in labels], RAW, bgr=True)}
+
+    save_samples(folder, feed_of(CALIBRATION_PHOTOS[::2]), feed_of(EVALUATION_PHOTOS[::18]))
+    save_photo_draws(folder, feed_of, 7, draw_step=2)
 
 
 def _append_decoding(graph: onnx.GraphProto) -> None:

@@ -88,7 +88,8 @@ def ridge_regression(scatter: Array, products: Array, ridge: float) -> Array:
 
     variances = np.diag(scatter)
     damping = (_DAMPING + ridge) * variances + _DAMPING * np.median(variances) + 1e-30
-    return np.asarray(cho_solve(cho_factor(scatter + np.diag(damping), check_finite=False), products, check_finite=False))
+    factor = cho_factor(scatter + np.diag(damping), check_finite=False)
+    return np.asarray(cho_solve(factor, products, check_finite=False))
 
 
 def _diagonals(matrices: Array) -> Array:

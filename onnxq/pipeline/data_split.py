@@ -93,7 +93,8 @@ class DataSplit:
         affordable = int(_TRIAL_MULTIPLY_ADDS / max(run_cost, 1))
         count = min(max(affordable, _LEAST_TRIAL_RUNS), _MOST_TRIAL_RUNS)
         batches = samples.selected(Selection(calibrating[:count]))  # their order is as good as a shuffle
-        return Evaluator.of(self.fp32, batches, self.own_data.runtime, self.own_data.criteria, "calibration").only_sqnr()
+        evaluator = Evaluator.of(self.fp32, batches, self.own_data.runtime, self.own_data.criteria, "calibration")
+        return evaluator.only_sqnr()
 
 
 def split_data(source: Model, settings: Settings, request: Request, needs_held_out: bool) -> DataSplit:

@@ -32,7 +32,7 @@ def _rewrite_and_fit(textbook: Scored, context: Context) -> Scored:
     candidate, layer_names = fit_layers(planned, search_ranges, context)
     if not names + layer_names:
         return textbook
-    return context.trials.score(" + ".join(names + layer_names), candidate)
+    return context.trials.score_together(names + layer_names, candidate)
 
 
 STEP = Step(_rewrite_and_fit)

@@ -80,7 +80,7 @@ class Measurements:
             del measured
 
     def _first_pass(self, planned: PlannedModel) -> RefinementStatistics:
-        region_layouts = {}
+        region_layouts: dict[str, ChannelLayout] = {}
         for region in self._regions:
             layout = ChannelLayout(region.axis, region.channels)
             region_layouts |= {tensor.name: layout for tensor in region.tensors}

@@ -46,9 +46,13 @@ class Trials:
 
     def score(self, name: str, candidate: Candidate, built_on: Sequence[str] = ()) -> Scored:
         """Emit a candidate and measure it. `built_on` names the earlier trials whose techniques it includes."""
+        return self.score_together([name], candidate, built_on)
+
+    def score_together(self, names: Sequence[str], candidate: Candidate, built_on: Sequence[str] = ()) -> Scored:
+        """The same for several techniques that were applied at once. Each is listed with the figure of them all."""
         noises = self._evaluator.noises(candidate.emit()[0])
-        self._sqnr_db[name] = sqnr_of_noises(noises)
-        return Scored(candidate, noises, (*built_on, name))
+        self._sqnr_db |= dict.fromkeys(names, sqnr_of_noises(noises))
+        return Scored(candidate, noises, (*built_on, *names))
 
     def score_baseline(self, textbook: Candidate) -> Scored:
         """The first trial, which the result must not lose to."""

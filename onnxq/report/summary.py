@@ -1,6 +1,7 @@
 """The terminal text of `quantize`."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from onnxq.errors import printable
 from onnxq.report.comparison import error_lines, input_lines, sample_notes, verdict_lines
@@ -138,9 +139,9 @@ def _trials_line(trials: Sequence[Trial]) -> str:
     """The SQNR before refinement, and then with each technique that it tried."""
     baseline, *techniques = trials
     entries = [f"{baseline.technique} {decibels(baseline.sqnr_db)}"]
-    for trial in techniques:
-        entry = f"{trial.technique} {decibels(trial.sqnr_db)}"
-        entries.append(entry if trial.kept else f"{entry} (dropped)")
+    for (sqnr_db, kept), together in groupby(techniques, lambda trial: (trial.sqnr_db, trial.kept)):
+        entry = f"{' + '.join(trial.technique for trial in together)} {decibels(sqnr_db)}"
+        entries.append(entry if kept else f"{entry} (dropped)")
     return f"Refined, in dB: {', '.join(entries)}"
 
 

@@ -52,7 +52,7 @@ class QuantizerSummary:
 
 @dataclass(frozen=True)
 class Trial:
-    """A refinement technique, tried on top of those kept before it."""
+    """A refinement technique, tried on top of those kept before it. Those tried together have one figure."""
 
     technique: str
     sqnr_db: float

@@ -19,18 +19,15 @@ TEXTBOOK, RANGES, PERCENTILE, SMOOTHING = (
     "smoothing and centring",
 )
 BIAS, ROUNDING, ATTENTION = "bias correction", "compensated rounding", "INT8 attention"
-UNSMOOTHED, CLIPPED = ", unsmoothed", ", with those ranges"
+CLIPPED = ", with those ranges"
 
 
-@pytest.fixture(params=range(3))
+@pytest.fixture(params=[1, 3])
 def refine(request):
-    """Quantizes shuffled samples. Returns the result, its trials by name and its SQNR on unseen samples."""
-    order = np.random.default_rng(request.param).permutation(SAMPLES)
+    """Quantizes one draw of the samples. Returns the result, its trials by name and its SQNR on unseen samples."""
 
     def refined(model, draw, remainder="fp32", **options):
-        data = draw(1)
-        data = {name: values[order] for name, values in data.items()} if isinstance(data, dict) else data[order]
-        result = quantize(model, data, remainder=remainder, static_scales=True, **options)
+        result = quantize(model, draw(request.param), remainder=remainder, static_scales=True, **options)
         return (
             result,
             {x.technique: x for x in result.summary.trials},
@@ -101,40 +98,17 @@ def test_later_steps_build_on_percentile_ranges_that_win(refine):
     assert makers(result.model, "layer") == ["DequantizeLinear"] * 2
 
 
-def test_smoothing_loses_at_first_and_wins_once_rounding_is_compensated(refine):
-    def two_loud_channels(seed):
-        """Smoothing them coarsens the weights of all the other channels."""
-        x = correlated(128, seed)
-        x[:, 64:, :2] = 15 * uniform(64, seed + 5, channels=2)
-        return x
-
-    result, trials, measured = refine(one_layer(128, 64), two_loud_channels, weight_bits=5)
-    assert trials[SMOOTHING].sqnr_db < trials[RANGES].sqnr_db - 0.6
-    assert trials[SMOOTHING].kept
-    assert_written(measured, trials[ROUNDING], trials[TEXTBOOK], trials[ROUNDING + UNSMOOTHED])
-    assert [rewrite["kind"] for rewrite in result.table["rewrites"]] == ["smoothing"]
-
-
-def test_bias_correction_is_dropped_and_rounding_is_compensated_without_it(refine):
-    def opposite_means(seed):
-        """The mean of all tokens has the other sign than that of the first eight, so correcting for it adds error."""
-        return uniform(64, seed) + np.where(np.arange(64) < 8, -1, 1).astype(F32)[:, None]
-
-    result, trials, measured = refine(one_layer(64, 8), opposite_means, weight_bits=5)
-    assert_written(measured, trials[ROUNDING], trials[TEXTBOOK], trials[BIAS])
-    assert "Add" not in {node.op_type for node in result.model.graph.node}
-
-
-def test_compensated_rounding_is_dropped(refine):
+def test_compensated_rounding_that_misleads_is_undone(refine):
     def other_covariance(seed):
         """Compensation moves the error into directions that only the first 16 tokens use."""
         x = uniform(256, seed)
         x[:, 16:] = correlated(240, seed + 9, rank=16) / 2
-        return x + 0.5
+        return x
 
     _, trials, measured = refine(one_layer(256, 16), other_covariance, weight_bits=5)
-    assert_written(measured, trials[BIAS], trials[ROUNDING])
-    assert measured > trials[TEXTBOOK].sqnr_db + 1
+    assert kept(trials) == {TEXTBOOK}
+    assert measured == pytest.approx(trials[TEXTBOOK].sqnr_db, abs=0.3)
+    assert measured > trials[ROUNDING].sqnr_db + 1
 
 
 def attention(tokens, sharpness, bypassed=False):

@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from onnxq.refine import refinement
-from onnxq.refine.in_turn import in_turn
-from onnxq.refine.step import Proposal, Step
+from onnxq.refine import layer_fit, refinement
+from onnxq.refine.step import LayerTechnique, Step
 from onnxq.refine.steps import STEPS
-from onnxq.refine.techniques import attention, ranges
+from onnxq.refine.techniques import attention
 from tests.helpers import error_db, float_layers, makers, quantize
 from tests.nets import Net, normal
 from tests.refine.test_refinement_fallbacks import attention as attention_model
@@ -30,9 +29,9 @@ def refined(monkeypatch, *steps):
 def leaving_float(*names):
     """A step that leaves exactly these layers in float."""
 
-    def run(state, context):
-        candidate = state.best.candidate.with_float_layers(dict.fromkeys(names, "on trial"))
-        return replace(state, best=context.trials.score(f"{names} in float", candidate, state.best.techniques))
+    def run(best, context):
+        candidate = best.candidate.with_float_layers(dict.fromkeys(names, "on trial"))
+        return context.trials.score(f"{names} in float", candidate, best.techniques)
 
     return Step(run)
 
@@ -44,7 +43,7 @@ def test_any_step_can_be_removed_alone(monkeypatch, removed):
     result = quantize(model, uniform(32, 1) + 0.5)
     assert error_db(model, result, uniform(32, 2) + 0.5) > 20
     techniques = {trial.technique for trial in result.summary.trials}
-    assert ("ranges" in techniques) == (STEPS[removed] is not ranges.STEP)
+    assert ("ranges" in techniques) == (STEPS[removed] is not layer_fit.STEP)
     assert ("INT8 attention" in techniques) == (STEPS[removed] is not attention.STEP)
 
 
@@ -63,21 +62,14 @@ def test_a_float_layer_can_be_taken_back(monkeypatch):
     assert result.model == refined(monkeypatch).model
 
 
-def test_a_proposal_is_made_once_whichever_layers_are_float(monkeypatch):
-    calls = []
+def test_a_layer_technique_that_does_harm_is_caught_by_the_fallback(monkeypatch):
+    def zero_a_weight(candidate, measured):
+        weight = candidate.solution.weights["first"]
+        return candidate.with_weights({"first": replace(weight, levels=0 * weight.levels, is_nearest=False)})
 
-    def zero_a_weight(best, measurements):
-        calls.append(best)
-        weight = best.solution.weights["first"]
-        return best.with_weights({"first": replace(weight, levels=0 * weight.levels, is_nearest=False)})
-
-    step = in_turn(Proposal("zeroing", zero_a_weight))
-    dropped = refined(monkeypatch, step).summary.trials[-1]
-    assert not dropped.kept
-    assert dropped.sqnr_db < 3
-
-    calls.clear()
-    result = refined(monkeypatch, step, leaving_float("first"), step)
-    assert len(calls) == 1
-    assert float_layers(result) == {"first": "on trial"}
-    assert next(trial for trial in result.summary.trials if trial.technique == "zeroing").sqnr_db > 30
+    monkeypatch.setattr(refinement, "LAYER_TECHNIQUES", [LayerTechnique("zeroing", zero_a_weight)])
+    result = quantize(two_layers(), normal(64, 32), max_float=0)
+    zeroing = next(trial for trial in result.summary.trials if trial.technique == "zeroing")
+    assert zeroing.sqnr_db < 3
+    assert not zeroing.kept
+    assert error_db(two_layers(), result, normal(64, 32, seed=2)) > 30

@@ -88,12 +88,12 @@ def test_refinement_gains_on_inputs_far_from_zero_and_keeps_the_remainder_fp16()
 
 
 def test_a_tiny_head_stays_float_where_that_gains_unless_the_user_says_otherwise():
-    net, signs = Net(), np.sign(normal(64, 64))  # exact in FP8, so the result needs no rescue
+    net, signs = Net(), np.sign(normal(64, 64))  # exact in FP8, so the head does most of the harm
     body = net.op("MatMul", net.input(["N", 320, 64]), signs, name="body")
     net.op("MatMul", net.op("ReduceMean", body, axes=[1], keepdims=0), net.weight(64, 16), name="head", out="y")
     model, (data, x) = net.model(value("y", ["N", 16])), (normal(64, 320, 64, seed=seed) for seed in (1, 2))
     default = quantize(model, data, format="fp8")
-    assert "next to none of the compute" in float_layers(default)["head"]
+    assert float_layers(default).keys() == {"head"}
     for options in ({"max_float": 0}, {"max_float": 0.01}, {"include": ["head"]}):
         whole = quantize(model, data, format="fp8", **options)
         assert layer_formats(whole) == {"body": "fp8", "head": "fp8"}

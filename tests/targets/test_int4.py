@@ -14,6 +14,8 @@ from onnxq.numerics.clipping import least_error_scale
 from onnxq.numerics.integer_format import Int4Format
 from onnxq.numerics.rounding import compensated_levels, error_feedback
 from onnxq.numerics.scale import Granularity, OperandSpec, Scale
+from onnxq.refine import refinement
+from onnxq.refine.steps import LAYER_TECHNIQUES
 from tests.helpers import (
     constants,
     error_db,
@@ -89,14 +91,16 @@ def uneven(count, seed):
     return mixed * np.exp(normal(128, seed=8))
 
 
-def test_each_technique_gains_and_the_gain_holds_on_unseen_samples():
+def test_each_technique_gains_on_unseen_samples(monkeypatch):
     net = Net()
     model = net.model(net.dense(net.input(["N", 8, 128]), 128, 64))
-    refined, plain = (quantize(model, uneven(128, 1), format="int4", refine=x) for x in ("full", "none"))
-    trials = {trial.technique: trial.sqnr_db for trial in refined.summary.trials}
-    steps = ("textbook calibration", "smoothing and centring", "clipping search", "compensated rounding")
-    assert all(trials[after] > trials[before] + 0.3 for before, after in itertools.pairwise(steps))
-    assert error_db(model, refined, uneven(32, 2)) > error_db(model, plain, uneven(32, 2)) + 6
+    results = [quantize(model, uneven(128, 1), format="int4", refine="none")]
+    for count in range(3):  # smoothing alone, then with the clipping search, then with compensated rounding too
+        monkeypatch.setattr(refinement, "LAYER_TECHNIQUES", LAYER_TECHNIQUES[:count])
+        results.append(quantize(model, uneven(128, 1), format="int4"))
+    figures = [error_db(model, result, uneven(32, 2)) for result in results]
+    assert all(after > before + 0.3 for before, after in itertools.pairwise(figures))
+    assert figures[-1] > figures[0] + 6
 
 
 def odd_sizes():

@@ -36,7 +36,7 @@ class RunTimeConstants:
     least_own_gain: float = 1.12
     """The ratio by which either must lower a region's own noise to be considered at all. It is 0.5 dB."""
     negligible_noise: float = 10**-4.6
-    """Noise under this share of the outputs' signal is never worth work at run time. It is 46 dB."""
+    """No work is added at run time if all of it would save less than this share of the outputs' signal. It is 46 dB."""
     samples: int = 3
     """How many samples the noise at the outputs is measured on."""
     samples_with_rotations: int = 8
@@ -208,7 +208,8 @@ def worth_the_cost(savings: Array, costs: Array, allowance: float) -> Array:
     least_worth_first = np.argsort(savings / costs, kind="stable")
     forgone = np.cumsum(savings[least_worth_first])
     is_taken = np.zeros(len(savings), bool)
-    is_taken[least_worth_first] = forgone > max(allowance, CONSTANTS.negligible_noise)
+    if savings.sum() > CONSTANTS.negligible_noise:
+        is_taken[least_worth_first] = forgone > allowance
     return is_taken
 
 

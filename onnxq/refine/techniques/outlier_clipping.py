@@ -34,7 +34,8 @@ def _clip_outliers(best: Scored, context: Context) -> Scored:
     candidate, names = fit_layers(context.planned, _percentile_ranges, context)
     if not names:
         return clipped
-    fitted = context.trials.score(f"{' + '.join(names)}, with those ranges", candidate, built_on=clipped.techniques)
+    names = [f"{name}, with those ranges" for name in names]
+    fitted = context.trials.score_together(names, candidate, built_on=clipped.techniques)
     return better_of(clipped, fitted)
 
 

@@ -130,7 +130,8 @@ def _refitted(candidate: Candidate, layers: list[Layer], inputs: DriftedRows, sk
         if name in skips:
             shifts[name] += skips[name].mean(0)
     solution = candidate.solution
-    solution = replace(solution, weights={**solution.weights, **weights}, bias_shifts={**solution.bias_shifts, **shifts})
+    solution = replace(solution, weights={**solution.weights, **weights})
+    solution = replace(solution, bias_shifts={**solution.bias_shifts, **shifts})
     return replace(candidate, solution=solution)
 
 
