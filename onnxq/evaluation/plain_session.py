@@ -6,14 +6,16 @@ onnxruntime's version and on the CPU.
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from onnxq.data.batch import Batch
 from onnxq.errors import Error, one_line
+from onnxq.evaluation.criteria import Outputs
 from onnxq.evaluation.output_sums import TensorSums
+from onnxq.evaluation.reference import ReferenceRun
 from onnxq.graph.ir import Model
 from onnxq.graph.quantizers import model_encodings
 from onnxq.numerics.arrays import Array, as_array
-from onnxq.passes.prepare import runnable
 from onnxq.runtime.ort_backends import PlainBackend, Runtime
 from onnxq.runtime.ort_setup import EXACT_OPTION
 from onnxq.runtime.runner import Backend, run_batches
@@ -31,20 +33,21 @@ _ALLOWED_WRONG_SHARE = 0.01
 _ALLOWED_SIZE_SHARE = 0.1
 
 
-def plain_session_warnings(source: Model, finished: Model, batches: Sequence[Batch], runtime: Runtime) -> list[str]:
+def plain_session_warnings(finished: Model, runs: Iterable[ReferenceRun], runtime: Runtime) -> list[str]:
     """A warning with the option to set, if a plain session fails on `finished` or is clearly worse than an exact one.
 
-    It runs the first few batches, in one session at a time. With none, it only loads the model.
+    It repeats the first few of FP32's runs, in one session at a time. With none, it only loads the model.
     """
     try:
-        problem = _problem(source, finished, batches[:_MOST_RUNS], runtime)
+        problem = _problem(finished, list(islice(runs, _MOST_RUNS)), runtime)
     except Error:  # an exact session fails too, as with a custom op that has no library, so no option would help
         return []
     return [] if problem is None else [f"A plain onnxruntime session {problem}. {_advice(finished)}"]
 
 
-def _problem(source: Model, finished: Model, batches: Sequence[Batch], runtime: Runtime) -> str | None:
+def _problem(finished: Model, runs: Sequence[ReferenceRun], runtime: Runtime) -> str | None:
     """What goes wrong only in a plain session. It raises if an exact one fails."""
+    batches = [run.batch for run in runs]
     plain = []
     failure = None
     try:
@@ -56,12 +59,8 @@ def _problem(source: Model, finished: Model, batches: Sequence[Batch], runtime: 
         return f"fails on this model: {failure}"
     if not plain:
         return None
-    batches = batches[: len(plain)]
-    exact = list(_outputs(runtime, finished, batches))
-    # The source is the largest of the models, and is not needed where the two sessions agree.
-    if _systematic_loss(wanted=exact, exact=exact, plain=plain) is None:
-        return None
-    wanted = list(_outputs(runtime, runnable(source), batches))
+    exact = list(_outputs(runtime, finished, batches[: len(plain)]))
+    wanted = [_as_arrays(run.outputs) for run in runs[: len(plain)]]
     loss = _systematic_loss(wanted, exact, plain)
     return None if loss is None else f"is less accurate than reported on this machine: {loss}"
 
@@ -83,8 +82,11 @@ def _advice(finished: Model) -> str:
 
 
 def _outputs(backend: Backend, model: Model, batches: Iterable[Batch]) -> Iterator[_Arrays]:
-    for outputs in run_batches(backend.open(model), batches):
-        yield {name: as_array(value) for name, value in outputs.items()}
+    return map(_as_arrays, run_batches(backend.open(model), batches))
+
+
+def _as_arrays(outputs: Outputs) -> _Arrays:
+    return {name: as_array(value) for name, value in outputs.items()}
 
 
 def _as_many_as_fit(runs: Iterable[_Arrays]) -> list[_Arrays]:

@@ -1,9 +1,7 @@
 """Measuring a finished model: its speed, its accuracy, and whether a plain onnxruntime session agrees."""
 
 from dataclasses import dataclass
-from itertools import islice
 
-from onnxq.data.samples import FEW
 from onnxq.evaluation.compare import with_layer_counts
 from onnxq.evaluation.plain_session import plain_session_warnings
 from onnxq.evaluation.verdict import with_least_verdict
@@ -31,10 +29,9 @@ def assess(model: Model, settings: Settings, cut: Cut, judges: Judges | None, re
     """Measure the finished front of a cut. A model that misses its budget, or that tuning left slow, is refused."""
     runtime = request.executor.runtime
     if judges is None:
-        return Assessment(plain_session_warnings(cut.front, model, [], runtime))
+        return Assessment(plain_session_warnings(model, [], runtime))
     speed = measure_speed(model, settings, judges, request.tune)
     comparison = judges.judge(model, cut.ops)
     comparison = with_least_verdict(with_layer_counts(comparison, model), request.min_verdict, request.gates)
-    batches = list(islice(judges.evaluator.batches(), FEW))
-    warnings = plain_session_warnings(cut.front, model, batches, runtime)
+    warnings = plain_session_warnings(model, judges.evaluator.runs, runtime)
     return Assessment(warnings, comparison, judges.evaluator.origin, speed)

@@ -8,7 +8,9 @@ import pytest
 
 import onnxq
 from onnxq.data.batch import Batch
+from onnxq.evaluation.criteria import Criteria
 from onnxq.evaluation.plain_session import plain_session_warnings
+from onnxq.evaluation.reference import Reference
 from onnxq.graph.load import load
 from onnxq.runtime.ort_backends import Runtime
 from tests.helpers import error_db, ops, optimized_ops, quantize, run, sqnr
@@ -90,7 +92,8 @@ def without_barriers(model):
 
 def warnings_of(source, model, data=UNSEEN):
     batches = [Batch({"x": sample[None]}, 1, index, "data") for index, sample in enumerate(data)]
-    return plain_session_warnings(load(source), load(model), batches, Runtime())
+    runs = Reference(load(source), Criteria()).runs_for(batches, Runtime())
+    return plain_session_warnings(load(model), runs, Runtime())
 
 
 @pytest.mark.parametrize("kind", AT_RISK)
