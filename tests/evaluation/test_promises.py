@@ -71,8 +71,9 @@ def test_neighbours_that_a_large_pool_loses_are_not_good_among_few():
 @pytest.mark.parametrize("budget", [{"min_agreement": 96}, {"min_score": 96}, {"max_drop": 4}])
 def test_a_budget_on_answers_holds_on_fresh_data(budget):
     model = fragile_chain()
-    labels = run(model, DATA)[0].argmax(1)
-    result = quantize(model, DATA, task="classify", labels=labels, **budget, **PLAIN)
+    data = normal(384, 32)  # 128 samples seldom prove 96%
+    labels = run(model, data)[0].argmax(1)
+    result = quantize(model, data, task="classify", labels=labels, **budget, **PLAIN)
     assert agreement(model, result) >= 96
     assert len(float_layers(result)) < 8
 

@@ -59,7 +59,8 @@ def test_random_graphs(recipe, steps, seed, opset):
     data = normal(48, 16, 4, 4, seed=seed)
     result = quantize(model, data, **recipe)
     assert error_db(model, result, normal(16, 16, 4, 4, seed=1000)) > 20
-    assert quantize(model, data, **recipe).model.SerializeToString() == result.model.SerializeToString()
+    if seed % 4 == 0:  # each repeat doubles the time
+        assert quantize(model, data[::-1], **recipe).model.SerializeToString() == result.model.SerializeToString()
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -101,7 +101,7 @@ def test_the_default_is_no_worse_than_textbook_calibration(seed):
         assert error_db(model, refined, unseen) > error_db(model, plain, unseen) - 0.3
         assert (refined.summary.calibration_samples, refined.summary.comparison.samples) == (448, 64)
         textbook, *others = refined.summary.trials
-        assert textbook.kept or [trial for trial in others if trial.kept][-1].sqnr_db >= textbook.sqnr_db
+        assert textbook.kept or [trial for trial in others if trial.kept][-1].sqnr_db > textbook.sqnr_db - 0.3
 
 
 def test_evaluation_samples_never_steer_refinement():

@@ -12,6 +12,7 @@ from tests.helpers import PLAIN, cli, error_db, float_layers, quantize, run
 from tests.nets import Net, cnn, fragile_chain, mlp, normal, sentences, transformer, with_control_flow
 
 DATA, UNSEEN = normal(128, 32), normal(64, 32, seed=2)
+MORE_DATA = normal(256, 32)  # with fewer, one clipped sample among those set aside widens a budget's margin
 MAX = onnxq.Recipe(**PLAIN)
 
 
@@ -22,7 +23,7 @@ def test_the_fragile_layer_ranks_first_and_is_reverted_alone(fragile):
     assert first.name == f"layer{fragile}"
     assert first.activation_sqnr_db < 20 < 40 < first.weight_sqnr_db
     assert first.multiply_add_percent == pytest.approx(100 * 33 / (33 + 7 * 32))
-    result = quantize(model, DATA, min_sqnr=25, **PLAIN)
+    result = quantize(model, MORE_DATA, min_sqnr=25, **PLAIN)
     assert list(float_layers(result)) == [first.name]
     assert error_db(model, result, UNSEEN) > 25
 
@@ -55,7 +56,7 @@ def test_other_rankings():
         assert onnxq.sensitivity(model, DATA, MAX, eval_data=UNSEEN, **how).layers[0].name == "layer4"
     result = quantize(model, DATA, eval_data=UNSEEN, metric=closeness, min_metric=-1, **PLAIN)
     assert np.abs(run(model, UNSEEN)[0] - run(result.model, UNSEEN)[0]).max() <= 1
-    result = quantize(model, DATA, labels=run(model, DATA)[0].argmax(1), max_drop=10, **PLAIN)
+    result = quantize(model, MORE_DATA, labels=run(model, MORE_DATA)[0].argmax(1), max_drop=10, **PLAIN)
     assert list(float_layers(result)) == ["layer4"]
     result = quantize(model, DATA, eval_data=UNSEEN, labels=labels, max_drop=10, **PLAIN)
     assert (run(result.model, UNSEEN)[0].argmax(1) == labels).mean() >= 0.9

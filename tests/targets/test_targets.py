@@ -129,7 +129,7 @@ def test_per_tensor_weights_lose_nothing_to_folding():
 
 @pytest.mark.parametrize("asymmetric", [False, True])
 def test_onnxruntime_fuses_every_layer_and_cannot_saturate(tmp_path, asymmetric):
-    result = quantize(cnn(), IMAGES, target="onnxruntime", asymmetric=asymmetric)
+    result = quantize(cnn(), IMAGES, target="onnxruntime", asymmetric=asymmetric, max_float=0)
     fused = session(result.model, exact=False, optimized_model_filepath=str(tmp_path / "fused.onnx"))
     kernels = ops(onnx.load(tmp_path / "fused.onnx"))
     assert (kernels.count("QLinearConv"), kernels.count("QLinearAdd"), kernels.count("QGemm")) == (3, 1, 1)
