@@ -8,10 +8,11 @@ from pathlib import Path
 
 import torch
 from corpus import Corpus
+from exporters import EXPORTERS
 from reference import REFERENCE
 from variety import VARIETY
 
-MODELS = REFERENCE | VARIETY
+MODELS = REFERENCE | VARIETY | EXPORTERS
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

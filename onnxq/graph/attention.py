@@ -16,6 +16,7 @@ class Attention:
 
     scores: Node
     """The product of the queries and the keys."""
+    softmax: Node
     mixing: Node
     """The product of the probabilities and the values."""
     length: int | None
@@ -25,6 +26,19 @@ class Attention:
     def head_sizes(self) -> tuple[int | None, int | None]:
         """The head size of the keys and that of the values, where the graph fixes them."""
         return as_layer(self.scores).depth, self.mixing.inputs[1].dim(-1)
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A node that the scores pass on their way to the Softmax."""
+
+    node: Node
+    index: int
+    """The input that takes them."""
+
+    @property
+    def others(self) -> list[Tensor]:
+        return [tensor for index, tensor in enumerate(self.node.inputs) if index != self.index]
 
 
 def attention_of(product: Node) -> Attention | None:
@@ -39,7 +53,18 @@ def attention_of(product: Node) -> Attention | None:
     if scores is None or mixing is None or not _is_product(mixing) or product not in (scores, mixing):
         return None
     length = softmax.inputs[0].dim(-1) or scores.inputs[1].dim(-1) or mixing.inputs[1].dim(-2)
-    return Attention(scores, mixing, length)
+    return Attention(scores, softmax, mixing, length)
+
+
+def way_to_softmax(attention: Attention) -> list[Passage]:
+    """The nodes between the first product and the Softmax, in order."""
+    way: list[Passage] = []
+    node = attention.softmax.inputs[0].inputs[0]
+    while node is not attention.scores:
+        index = next(i for i, tensor in enumerate(node.inputs) if _upstream(tensor, "MatMul") is attention.scores)
+        way.insert(0, Passage(node, index))
+        node = node.inputs[index].inputs[0]
+    return way
 
 
 def joined_result(attention: Attention) -> Tensor:

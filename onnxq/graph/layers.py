@@ -103,6 +103,9 @@ REARRANGING_OPS = (*RESHAPES, "Transpose", "Cast")
 """These give each value of their input once, in another shape, order or type."""
 COMMUTING_OPS = (*RESHAPES, "Transpose", "MaxPool")
 """Quantizing before or after these gives the same values."""
+_COPYING = ("Concat", "Split", "Slice", "Gather", "Expand", "Tile", "Pad", "Where", "DepthToSpace", "SpaceToDepth")
+MOVING_OPS = (*COMMUTING_OPS, *_COPYING)
+"""These select or arrange values, and compute none."""
 RANDOM_OPS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
 AVERAGE_POOLS = ("AveragePool", "GlobalAveragePool")
 _MOST_CONSTANT_TENSORS = 256  # bounds the walk back from an activation in a long graph

@@ -149,8 +149,7 @@ def test_a_metric_from_a_script(folder):
     np.save("d.npy", DATA)
     Path("own.py").write_text(SCRIPT)
     job = "m.onnx --data d.npy --method max --remainder fp32 --metric own.py"
-    said = cli("quantize", job, "--min-metric -1 --verbose")
-    assert "layer4" in said.partition("Float: left in float to meet a budget: ")[2].splitlines()[0]
+    assert "Float: left in float to meet a budget: layer4\n" in cli("quantize", job, "--min-metric -0.6 --verbose")
     assert cli("sensitivity", job).splitlines()[4].startswith("layer4")
     command = "compare m.onnx m.int8.onnx --data d.npy --batch-size 50 --metric"
     said = cli(command, "own.py --html r.html --json r.json")

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxq.graph.ir import FLOAT16, FLOAT32, Constant, Model, Node, Tensor
-from onnxq.graph.layers import LAYER_OPS, QUANTIZER_OPS
+from onnxq.graph.layers import LAYER_OPS, MOVING_OPS, QUANTIZER_OPS
 from onnxq.graph.linear import bias_add
 from onnxq.graph.quantizers import dequantized_weight, dequantizer_of, unquantized
 from onnxq.numerics.arrays import Array
 from onnxq.passes.half.magnitudes import LEAST_MAGNITUDE
-from onnxq.passes.half.ops import ARITHMETIC_OPS, MOVING_OPS
+from onnxq.passes.half.ops import ARITHMETIC_OPS
 
 # A bias this many times a product's INT8 step is rounded, in FP16, by a quarter of that product's INT8 noise.
 _MOST_BIAS_STEPS = 256

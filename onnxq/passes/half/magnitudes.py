@@ -5,18 +5,17 @@ follow from their neighbours.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
+from onnxq.graph.ir import Constant, Model, Tensor
+from onnxq.graph.masks import mask_tensors
 from onnxq.graph.quantizers import quantizer_encoding
 from onnxq.numerics import half
 from onnxq.numerics.arrays import largest_magnitude
 from onnxq.passes.collect import SAME_VALUES
-from onnxq.passes.half.ops import MOVING_OPS
 
 LEAST_MAGNITUDE = 2.0**-12  # FP16's smallest step is then still 1/4096 of the range
 _HEADROOM = 4  # for inputs larger than any that calibration saw
-_SPREADING_MASKS = (*MOVING_OPS, "Add", "Sub", "Mul", "Cast")
 
 
 def tensor_magnitudes(model: Model, measured: Mapping[str, float]) -> dict[Tensor, float]:
@@ -33,7 +32,7 @@ def tensor_magnitudes(model: Model, measured: Mapping[str, float]) -> dict[Tenso
         elif node.kind == "Add" and result in known and (bias := node.constant(1)) is not None:
             # Where bias correction added this node, only the sum was measured.
             known.setdefault(node.inputs[0], known[result] + float(largest_magnitude(bias)))
-    return known | dict.fromkeys(_masks(nodes), math.inf)
+    return known | dict.fromkeys(mask_tensors(nodes), math.inf)
 
 
 def fits_half(tensor: Tensor, magnitudes: Mapping[Tensor, float]) -> bool:
@@ -45,17 +44,3 @@ def fits_half(tensor: Tensor, magnitudes: Mapping[Tensor, float]) -> bool:
         largest = magnitudes.get(tensor, math.inf)
         limit = half.LARGEST / _HEADROOM
     return largest == 0 or LEAST_MAGNITUDE <= largest <= limit
-
-
-def _masks(nodes: Sequence[Node]) -> set[Tensor]:
-    """The tensors that a huge constant reaches. Samples with no padding never show a mask's value, but this does."""
-    masks: set[Tensor] = set()
-    for node in nodes:
-        if node.kind in _SPREADING_MASKS and any(tensor in masks or _is_huge(tensor) for tensor in node.inputs):
-            masks.update(node.outputs)
-    return masks
-
-
-def _is_huge(tensor: Tensor) -> bool:
-    is_float_constant = isinstance(tensor, Constant) and tensor.dtype == FLOAT32
-    return is_float_constant and float(largest_magnitude(tensor.values)) > half.LARGEST

@@ -1,13 +1,10 @@
 """The ops that may become FP16, by kind."""
 
-from onnxq.graph.layers import AVERAGE_POOLS, COMMUTING_OPS, LAYER_OPS, QUANTIZER_OPS
+from onnxq.graph.layers import AVERAGE_POOLS, LAYER_OPS, MOVING_OPS, QUANTIZER_OPS
 
-_COPYING = ("Concat", "Split", "Slice", "Gather", "Expand", "Tile", "Pad", "Where", "DepthToSpace", "SpaceToDepth")
 _ACTIVATIONS = ("Relu", "LeakyRelu", "PRelu", "Elu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "Erf")
 _REDUCTIONS = ("ReduceMean", "ReduceMax", "ReduceMin", "GlobalMaxPool", *AVERAGE_POOLS)
 
-MOVING_OPS = (*COMMUTING_OPS, *_COPYING)
-"""These select or arrange values, and compute none."""
 ARITHMETIC_OPS = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Pow", "Min", "Max", "Clip")
 NORMALIZATIONS = tuple(f"{kind}Normalization" for kind in ("Batch", "Layer", "Instance", "Group", "RMS"))
 HALF_OPS = {

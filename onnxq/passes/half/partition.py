@@ -15,8 +15,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from onnxq.graph.ir import FLOAT16, Constant, Node, Tensor
-from onnxq.graph.layers import LAYER_OPS, QUANTIZER_OPS
-from onnxq.passes.half.ops import MOVING_OPS
+from onnxq.graph.layers import LAYER_OPS, MOVING_OPS, QUANTIZER_OPS
 from onnxq.passes.half.safety import float_inputs
 
 _HALF = 0

@@ -14,7 +14,7 @@ from onnxq.graph.shapes import correct_declared_shapes, infer_shapes
 from onnxq.numerics.integer_format import symmetric_integers
 from onnxq.options.settings import Settings
 from onnxq.passes.plan.selection import named_tensors, require_matches
-from onnxq.passes.prepare import fused_ops
+from onnxq.passes.prepare import attention_masks, fused_ops
 from onnxq.passes.prepare.affine import fold_affine_ops
 from onnxq.passes.prepare.constants import fold_constants
 from onnxq.passes.prepare.einsum import write_einsums_as_products
@@ -52,6 +52,8 @@ def prepare(source: Model, settings: Settings, fold: bool = True) -> Model:
         fold_padding(model)
         if fold:
             fold_affine_ops(model, settings)
+        if fold and target.is_tensorrt and model.opset >= attention_masks.LEAST_OPSET:
+            _write_attention_masks(model)
     model.tidy()
     return model
 
@@ -80,6 +82,12 @@ def _standardize_ops(model: Model) -> None:
     if write_cast_likes_as_casts(model):
         fold_constants(model)
     write_kernel_shapes(model)
+
+
+def _write_attention_masks(model: Model) -> None:
+    if attention_masks.write_attention_masks(model):
+        fold_constants(model)
+        infer_shapes(model)
 
 
 @contextmanager
