@@ -12,6 +12,7 @@ from onnxq.pipeline.bench import run_bench
 from onnxq.results.speed import Speed
 from onnxq.runtime.ort_backends import Runtime
 from onnxq.speed import RUNTIMES
+from onnxq.speed.builders import open_builder
 
 
 def bench(
@@ -32,6 +33,7 @@ def bench(
     if min_speedup is not None and not (is_number(min_speedup) and 0 < min_speedup < math.inf):
         raise Error(f"min_speedup: got {min_speedup!r}, expected a ratio over 0, such as 1.2")
     exact_runtime = Runtime.named(provider, op_library)
-    fp32_model = open_model(fp32, "the FP32 model")
-    quantized_model = open_model(quantized, "the quantized model")
-    return run_bench(fp32_model, quantized_model, data, exact_runtime, timed_in=runtime, min_speedup=min_speedup)
+    with open_builder(runtime) as builder:
+        fp32_model = open_model(fp32, "the FP32 model")
+        quantized_model = open_model(quantized, "the quantized model")
+        return run_bench(fp32_model, quantized_model, data, exact_runtime, builder=builder, min_speedup=min_speedup)

@@ -6,6 +6,7 @@ import onnxq.report  # noqa: F401  (it makes the result print)
 from onnxq.api.arguments import open_model
 from onnxq.checks import findings_of
 from onnxq.checks.build import Shapes, require_fitting, try_build
+from onnxq.data.dims import GivenDims, axis_ranges
 from onnxq.errors import Error
 from onnxq.graph.load import ModelSource
 from onnxq.graph.quantizers import count_layers, model_encodings
@@ -21,17 +22,23 @@ def check(
     *,
     build: bool = False,
     shapes: Shapes | None = None,
+    dim: GivenDims = None,
     gpu: str | None = None,
 ) -> CheckResult:
     """Check any Q/DQ model against a target's rules: by default the one that onnxq wrote it for, else `tensorrt`.
 
-    With `build`, TensorRT-RTX also builds it for `gpu`, at `shapes` or at those that calibration saw, and the result
-    has the kernels that it chose.
+    With `build`, TensorRT-RTX also builds it for `gpu`, and the result has the kernels that it chose. It builds
+    for the shapes that calibration saw, unless `dim` gives a dimension's range or `shapes` an input's one shape.
     """
     require_choice("gpu", gpu or DEFAULT_GPU, GPUS)
     if gpu and not build:
         raise Error(f"--gpu {gpu} names the GPU to build for, and nothing is built. Add --build")
+    if dim and not build:
+        raise Error("--dim gives the range to build for, and nothing is built. Add --build")
     source = open_model(model)
+    declared = axis_ranges(source, dim)
+    if both := [name for name, _ in declared if name in (shapes or {})]:
+        raise Error(f"got both --shape and --dim for the input {both[0]!r}, expected one of the two")
     rules = target_named(target or read_metadata(source).get("target", "tensorrt"))
     require_fitting(source, shapes or {})
     if build and not rules.is_tensorrt:
@@ -42,7 +49,7 @@ def check(
     result = CheckResult(rules.name, findings, counts.get("int8", 0), weighted, layer_formats=counts, hardware=hardware)
     if not build:
         return result
-    tried = try_build(source, shapes or {}, gpu or DEFAULT_GPU)
+    tried = try_build(source, shapes or {}, declared, gpu or DEFAULT_GPU)
     if tried.built and rules.name == "tensorrt":  # the parser itself knows its ops best
         findings = [replace(found, severity="warning") if found.rule == "op" else found for found in findings]
     findings = sorted([*tried.findings, *findings], key=lambda finding: finding.severity)

@@ -7,6 +7,7 @@ from typing import Any
 
 from onnxq.api.arguments import OpLibraries, criteria_of, open_model, paths_among
 from onnxq.api.results import ComparisonResult
+from onnxq.errors import Error
 from onnxq.evaluation.criteria import Metric
 from onnxq.evaluation.gates import Gates
 from onnxq.files import PathLike
@@ -19,6 +20,8 @@ from onnxq.report.html import comparison_page
 from onnxq.results.comparison import VERDICTS, Comparison
 from onnxq.results.details import ReportDetails
 from onnxq.runtime.ort_backends import Runtime
+from onnxq.speed import JUDGING_RUNTIMES
+from onnxq.speed.builders import python_builder
 
 
 def compare(
@@ -38,11 +41,13 @@ def compare(
     max_drop: float | None = None,
     min_metric: float | None = None,
     min_verdict: str | None = None,
+    runtime: str = "onnxruntime",
     provider: str | None = None,
     op_library: OpLibraries = None,
 ) -> ComparisonResult:
     """Run two models with the same inputs on `data`, and say how far the second is from the first.
 
+    With the `runtime` "tensorrt", the second runs as an engine on this machine's GPU.
     A gate that fails, or a verdict under `min_verdict`, raises nothing: see the result's `passed` and `failures`.
     """
     gates = Gates(
@@ -51,10 +56,23 @@ def compare(
     criteria = replace(criteria_of(labels, output_mask, metric, task, judge_output), gates=gates)
     gates.require_inputs(has_labels=labels is not None, has_metric=metric is not None)
     require_choice("min_verdict", min_verdict or "doubtful", VERDICTS)
-    runtime = Runtime.named(provider, op_library)
+    require_choice("runtime", runtime, JUDGING_RUNTIMES)
+    if layers and runtime == "tensorrt":
+        raise Error("--layers reads tensors inside the model, which an engine does not show. Drop it, or --runtime")
+    builder = python_builder() if runtime == "tensorrt" else None
+    exact_runtime = Runtime.named(provider, op_library)
     fp32_model = open_model(fp32, "the FP32 model")
     quantized_model = open_model(quantized, "the quantized model")
-    compared = run_compare(fp32_model, quantized_model, data, runtime, criteria, layers=layers, min_verdict=min_verdict)
+    compared = run_compare(
+        fp32_model,
+        quantized_model,
+        data,
+        exact_runtime,
+        criteria,
+        builder=builder,
+        layers=layers,
+        min_verdict=min_verdict,
+    )
     return ComparisonResult.of(compared.comparison, partial(_page, fp32, quantized), compared.files)
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from onnxq.api.arguments import OpLibraries, criteria_of, open_model, paths_among, read_scales, recipe_of
 from onnxq.api.results import Quantized, SensitivityResult
+from onnxq.data.dims import GivenDims
+from onnxq.data.options import Data
 from onnxq.errors import Error
 from onnxq.evaluation.criteria import Metric
 from onnxq.evaluation.gates import Gates
@@ -23,6 +25,8 @@ from onnxq.results.summary import PlanResult
 from onnxq.runtime.cluster import open_executor
 from onnxq.runtime.ort_backends import Runtime
 from onnxq.search.sensitivity import require_ranking
+from onnxq.speed import JUDGING_RUNTIMES
+from onnxq.speed.builders import python_builder
 from onnxq.storage.statistics import SavedStatistics, read_stats
 
 
@@ -45,7 +49,9 @@ def quantize(
     max_drop: float | None = None,
     min_metric: float | None = None,
     min_verdict: str | None = None,
+    dim: GivenDims = None,
     tune: bool = False,
+    runtime: str | None = None,
     provider: str | None = None,
     op_library: OpLibraries = None,
     scheduler: str | None = None,
@@ -53,8 +59,8 @@ def quantize(
     """Quantize a model, given as a path or a ModelProto, which is left as it is.
 
     With a budget (`min_score` and the next four), the least compute that meets it stays in float. With `tune`, so
-    does what measures slower when quantized on this machine. A verdict under `min_verdict` raises nothing: see the
-    result's `passed`.
+    does what measures slower when quantized on this machine, in `runtime`. `dim` gives ranges to build for, as
+    `Data`'s does. A verdict under `min_verdict` raises nothing: see the result's `passed`.
     """
     gates = Gates(min_sqnr, min_agreement, max_drop, min_metric, min_score)
     gates.require_inputs(labels is not None, metric is not None)
@@ -64,11 +70,17 @@ def quantize(
         raise Error("got no samples, expected some to judge on. Give --eval-data or --data")
     if stats is not None and scales is not None:
         raise Error("got both --stats and --scales, expected one: each decides the scales")
+    require_choice("runtime", runtime or "onnxruntime", JUDGING_RUNTIMES)
+    if runtime is not None and not tune:
+        raise Error(f"--runtime {runtime} names what --tune times. Add --tune, or judge with `onnxq compare --runtime`")
+    builder = python_builder() if runtime == "tensorrt" else None
     request = Request(
         model=open_model(model),
         recipe=recipe_of(recipe, output_mask, judge_output),
-        data=data,
-        eval_data=eval_data,
+        data=_with_dim(data, dim),
+        eval_data=_with_dim(eval_data, dim),
+        dim=dim,
+        builder=builder,
         table=None if scales is None else read_scales(scales),
         stats=None if stats is None else read_stats(stats),
         criteria=replace(criteria_of(labels, None, metric, task, None), gates=gates),
@@ -78,6 +90,12 @@ def quantize(
     with open_executor(Runtime.named(provider, op_library), scheduler) as executor:
         outcome = quantize_job.quantize(replace(request, executor=executor))
     return Quantized(outcome, [*outcome.files_read, *paths_among(stats, scales)])
+
+
+def _with_dim(data: Any, dim: GivenDims) -> Any:
+    if data is None or not dim:
+        return data
+    return replace(data, dim=dim) if isinstance(data, Data) else Data(data, dim=dim)
 
 
 def plan(model: ModelSource, recipe: Recipe | None = None) -> PlanResult:

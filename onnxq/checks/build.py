@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxq.checks.kernel_plan import read_plan
+from onnxq.data.dims import AxisRanges
 from onnxq.errors import Error, nearest, quoted
 from onnxq.files import write_together
 from onnxq.graph.cut import before
@@ -34,11 +35,11 @@ class BuildOutcome:
     findings: list[Finding]
 
 
-def try_build(source: Model, shapes: Shapes, gpu: str) -> BuildOutcome:
-    """Build a model at these shapes or the recorded ones. Where it has ops that only RTX lacks, build the rest."""
+def try_build(source: Model, shapes: Shapes, declared: AxisRanges, gpu: str) -> BuildOutcome:
+    """Build a model for these shapes or the recorded ones. Where it has ops that only RTX lacks, build the rest."""
     require_builder()
     model = for_inspection(source)
-    profile = _profile(source, shapes)
+    profile = _profile(source, shapes, declared)
     if refusal := _gpu_refusal(model, gpu):
         return BuildOutcome(built=False, kernels=None, findings=[refusal])
 
@@ -98,9 +99,9 @@ def _build(model: Model, profile: BuildProfile, gpu: str) -> Build:
         return build(path, profile, gpu)
 
 
-def _profile(model: Model, shapes: Shapes) -> BuildProfile:
-    """The profile that the model records, with the user's `shapes` in place of its own."""
-    recorded = build_profile(model)
+def _profile(model: Model, shapes: Shapes, declared: AxisRanges) -> BuildProfile:
+    """The profile that the model records, with the user's shapes and ranges in place of its own."""
+    recorded = build_profile(model, declared=declared)
     shape_setters = {tensor.name for tensor in shape_inputs(model)}
     for tensor in recorded.unknown:
         if tensor.name not in shapes:
@@ -123,5 +124,5 @@ def _missing_shape(tensor: Tensor, sets_shape: bool) -> Error:
         example = [str(tensor.dim(axis) or "N") for axis in range(tensor.rank or 0)]
     return Error(
         f"input {tensor.name!r} is {shape_text(tensor.shape)}, and the builder needs its {needed}. "
-        f"Give --shape {tensor.name}:{'x'.join(example)}"
+        f"Give --shape {tensor.name}:{'x'.join(example)}{'' if sets_shape else ', or --dim NAME=MIN:MAX'}"
     )

@@ -4,7 +4,7 @@ import click
 
 COMMON = "Common options"
 GROUPS = {
-    "Samples": "--max-samples --batch-size --state",
+    "Samples": "--max-samples --batch-size --state --dim",
     "Images": "--preprocess --size --mean --std --bgr",
     "Text": "--tokenizer --column --max-tokens",
     "Judging the result": "--task --metric --judge-output --eval-data --labels --output-mask",
@@ -17,7 +17,7 @@ GROUPS = {
     "The form of the model": (
         "--block-size --weights --asymmetric --full-range-weights --max-batch --weight-bits --activation-bits"
     ),
-    "Where it runs": "--provider --op-library --scheduler",
+    "Where it runs": "--runtime --provider --op-library --scheduler",
 }
 """The flags under each heading. An option that is in none of them is a common one."""
 

@@ -12,7 +12,7 @@ from onnxq.cli import options as shared
 from onnxq.cli.help import GroupedCommand
 from onnxq.errors import Error
 from onnxq.files import json_writer, text_writer, write_together
-from onnxq.speed import RUNTIMES
+from onnxq.speed import JUDGING_RUNTIMES, RUNTIMES
 from onnxq.targets import DEFAULT_GPU, GPUS, TARGETS
 
 
@@ -23,6 +23,9 @@ from onnxq.targets import DEFAULT_GPU, GPUS, TARGETS
 @shared.judging_options
 @shared.gate_options
 @shared.verdict_option
+@click.option(
+    "--runtime", type=click.Choice(JUDGING_RUNTIMES), default=RUNTIMES[0], help="For QUANTIZED. [onnxruntime]"
+)
 @click.option("--layers", is_flag=True, help="Also give the error after each layer.")
 @shared.json_option
 @shared.html_option
@@ -35,8 +38,9 @@ def compare(fp32: Path, quantized: Path, json_path: Path | None, html_path: Path
         raise Error("--scheduler spreads calibration and sensitivity, and compare does neither. Drop it")
     data = shared.required_data(options, "eval_data" if options["eval_data"] else "data")
     judging = ("task", "metric", "judge_output", "labels", "output_mask", "min_verdict")
-    given = shared.picked(options, *judging, *shared.GATES, "provider", "op_library")
-    result = onnxq.compare(fp32, quantized, data, layers=options["layers"] or html_path is not None, **given)
+    given = shared.picked(options, *judging, *shared.GATES, "runtime", "provider", "op_library")
+    page_shows_layers = html_path is not None and options["runtime"] == "onnxruntime"  # an engine hides them
+    result = onnxq.compare(fp32, quantized, data, layers=options["layers"] or page_shows_layers, **given)
     pages = {} if html_path is None else {html_path: result.to_html()}
     _report(result, comparison_text(result, options["layers"]), json_path, pages)
     if not result.passed:
@@ -67,6 +71,7 @@ def bench(fp32: Path, quantized: Path, json_path: Path | None, **options: Any) -
 @click.option("--target", type=click.Choice(list(TARGETS)), help="[the one it was written for, or tensorrt]")
 @click.option("--build", is_flag=True, help="Have TensorRT-RTX build it, and read its kernels. Needs no GPU.")
 @click.option("--shape", metavar="NAME:1x3x640x640", multiple=True, help="An input's shape for --build. Repeatable.")
+@shared.dim_option
 @click.option("--gpu", type=click.Choice(GPUS), help=f"The generation that --build plans kernels for. [{DEFAULT_GPU}]")
 @shared.json_option
 def check(model: Path, shape: tuple[str, ...], json_path: Path | None, **options: Any) -> None:

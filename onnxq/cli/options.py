@@ -56,6 +56,9 @@ def _group(*options: Decorator) -> Decorator:
     return decorate
 
 
+dim_option = click.option(
+    "--dim", metavar="NAME=N|MIN:MAX", multiple=True, help="A symbolic dimension, for state and builds. Repeatable."
+)
 data_options = _group(
     click.option("--data", metavar="PATH", help=".npy, .npz, .txt, .csv, .tsv, .json(l), .py[:function], or a folder."),
     click.option("--max-samples", type=int, metavar="N", help="Use only the first N samples."),
@@ -69,6 +72,7 @@ data_options = _group(
     click.option("--column", metavar="NAME", multiple=True, help="The column of texts. Twice, it gives pairs."),
     click.option("--max-tokens", type=int, metavar="N", help="Longer texts are cut. [the model's limit, or 512]"),
     click.option("--state", metavar="INPUT=OUTPUT", multiple=True, help="That output feeds the next step. Repeatable."),
+    dim_option,
     click.option("--provider", metavar="NAME", help="The onnxruntime provider that runs the model. [CPU]"),
     click.option("--op-library", type=FILE, multiple=True, help="A library of custom ops. Repeatable."),
     click.option("--scheduler", metavar="ADDRESS|local", help="A Dask cluster to calibrate and rank layers on."),
@@ -141,7 +145,7 @@ def data_of(options: Options, key: str = "data") -> Data | None:
     if key != "data" and options.get("data") is not None:
         reading["max_samples"] = None
         if not Path(source).is_dir():
-            reading = picked(reading, "batch_size", "state", *_TEXT_OPTIONS)
+            reading = picked(reading, "batch_size", "state", "dim", *_TEXT_OPTIONS)
     both = [Path(options[name]) for name in ("data", "eval_data") if options.get(name) is not None]
     if not holds_text(Path(source)) and any(map(holds_text, both)):
         reading = {name: value for name, value in reading.items() if name not in _TEXT_OPTIONS}

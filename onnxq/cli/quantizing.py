@@ -11,6 +11,7 @@ from onnxq.cli import options as shared
 from onnxq.cli.help import GroupedCommand
 from onnxq.files import beside, file_path
 from onnxq.options.settings import Settings
+from onnxq.speed import JUDGING_RUNTIMES
 
 
 @click.command(cls=GroupedCommand)
@@ -25,7 +26,8 @@ from onnxq.options.settings import Settings
 @shared.judging_options
 @shared.gate_options
 @shared.verdict_option
-@click.option("--tune", is_flag=True, help="For --target onnxruntime: leave in float what measures slower.")
+@click.option("--tune", is_flag=True, help="Leave in float what measures slower on this machine.")
+@click.option("--runtime", type=click.Choice(JUDGING_RUNTIMES), help="What --tune times. [onnxruntime]")
 @shared.json_option
 @shared.html_option
 @click.option("--verbose", is_flag=True, help="Also print the float layers, the refinement and each output's error.")
@@ -47,7 +49,7 @@ def quantize(model: Path, place: str | None, json_path: Path | None, html_path: 
     writes_recipe = options["tune"] or any(options[gate] is not None for gate in shared.GATES)
     extras = [beside(output, ".scales.json"), beside(output, ".recipe.toml") if writes_recipe else None]
     shared.require_outputs(options, [output, *extras, json_path, html_path], model)
-    arguments = shared.job_arguments(options, "scales", "tune", "min_verdict", *shared.GATES)
+    arguments = shared.job_arguments(options, "scales", "dim", "tune", "runtime", "min_verdict", *shared.GATES)
     result = onnxq.quantize(model, recipe=recipe, **arguments)
     result.files_read += paths_among(options["recipe"])
     output = output_for(result.summary.format)  # a table or a quantized source may have decided it

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
+from onnxq.data.dims import GivenDims, parse_dims
 from onnxq.errors import Error, quoted
 
 PREPROCESSING = ("imagenet", "yolo")
@@ -32,6 +33,8 @@ class Data:
     max_tokens: int | None = None
     state: str | Sequence[str] | Mapping[str, str] = ()
     """Each as "INPUT=OUTPUT", with globs: that output is the next step's input."""
+    dim: GivenDims = ()
+    """The sizes of symbolic dimensions, in state that onnxq makes and in the shapes that TensorRT builds for."""
 
     def __post_init__(self) -> None:
         for option_field in fields(self):
@@ -40,6 +43,7 @@ class Data:
         self._check_counts()
         self._check_image_options()
         self._check_text_options()
+        parse_dims(self.dim)
         if isinstance(self.state, Mapping):
             pairs = tuple(f"{name}={output}" for name, output in self.state.items())
             object.__setattr__(self, "state", pairs)

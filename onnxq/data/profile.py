@@ -9,10 +9,9 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from onnxq.data.batch import Batch
+from onnxq.data.dims import AxisRanges, Ends, with_ranges
 from onnxq.numerics.arrays import Array
 
-Ends = dict[str, tuple[list[int], list[int]]]
-"""For each input, the least and the greatest of some integers: its axes' lengths, or its values."""
 RunShapes = tuple[tuple[str, tuple[int, ...]], ...]
 """The name and the shape of each input in one run."""
 _LARGEST_RANK = 8  # an input that sets a shape has no more values than this
@@ -37,6 +36,8 @@ class DataProfile:
     """The least and the greatest value of each input."""
     checksums: set[int] = field(default_factory=set)
     """Of the first samples, until two differ. Only one means that all samples are alike."""
+    declared: AxisRanges = field(default_factory=dict)
+    """The ranges that `--dim` gives. In `shapes`, they replace those of the data."""
 
     @staticmethod
     def between(shapes: Ends, integers: Ends | None = None) -> "DataProfile":
@@ -47,6 +48,10 @@ class DataProfile:
 
     @property
     def shapes(self) -> Ends:
+        """The range of shapes that a model is for."""
+        return with_ranges(self._seen_shapes(), self.declared)
+
+    def _seen_shapes(self) -> Ends:
         """The least and the greatest shapes, each a set that one run could have.
 
         No run need have had them. A decoder's prompts have the most tokens and its steps the longest past, and its

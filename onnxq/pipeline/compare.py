@@ -17,6 +17,8 @@ from onnxq.passes.prepare import runnable
 from onnxq.results.comparison import Comparison
 from onnxq.runtime.opening import open_samples
 from onnxq.runtime.ort_backends import Runtime
+from onnxq.speed.builders import Builder, profile_for
+from onnxq.speed.precision_flags import quantized_flags
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,14 @@ def run_compare(
     runtime: Runtime,
     criteria: Criteria,
     *,
+    builder: Builder | None,
     layers: bool,
     min_verdict: str | None,
 ) -> Compared:
-    """Run both models on the data, and judge the second by the criteria and their gates."""
+    """Run both models on the data, and judge the second by the criteria and their gates.
+
+    With a `builder`, the second runs as an engine.
+    """
     # Take the part of each model that onnxruntime can run.
     fp32_cut = Cut.of(fp32, runtime)
     quantized_cut = Cut.of(quantized, runtime)
@@ -48,15 +54,22 @@ def run_compare(
         fp32 = inline_local_functions(fp32)
         quantized = inline_local_functions(quantized)
 
-    # Open the samples. Looking for FP16 overflow takes a second pass over them.
+    # Open the samples. Looking for FP16 overflow, and for an engine's shapes, takes more passes over them.
     may_overflow = has_half(quantized)
-    samples = open_samples(data, fp32, runtime, may_overflow, criteria.label_files)
+    builds = builder is not None
+    samples = open_samples(data, fp32, runtime, may_overflow or builds, criteria.label_files, builds=builds)
     mask = criteria.output_mask or samples.mask
     criteria = replace(criteria, output_mask=mask, state=tuple(samples.state.values()))
     example = samples.peek(1)[0]
 
     # Measure.
-    result = compare_models(fp32, quantized, samples.batched(samples), runtime, criteria, layers=layers)
+    backend = None
+    if builder is not None:
+        profile = profile_for(fp32, samples.batched(samples), samples.profile.declared)
+        backend = builder.backend("quantized", quantized_flags(quantized, builder.version), profile)
+    result = compare_models(
+        fp32, quantized, samples.batched(samples), runtime, criteria, layers=layers, backend=backend
+    )
     criteria.require_label_count(samples)
     if may_overflow:
         overflows = overflowing_tensors(quantized, samples.batched(samples), runtime)
@@ -68,6 +81,7 @@ def run_compare(
         result,
         left_over_samples=samples.profile.left_over,
         notes=result.notes + fp32_cut.warnings,
+        engine=None if builder is None else builder.title,
         unjudged_ops=list(dict.fromkeys(fp32_cut.ops + quantized_cut.ops)),
         unjudged_differs=not fp32_cut.has_rest_of(quantized_cut),
     )

@@ -15,6 +15,7 @@ from onnxq.passes.prepare import runnable
 from onnxq.pipeline.request import Request
 from onnxq.runtime.executor import CalibrationData, Executor
 from onnxq.runtime.opening import open_samples
+from onnxq.targets import target_named
 
 _SET_ASIDE_ONE_IN = 8
 _MOST_SET_ASIDE = 64
@@ -109,12 +110,13 @@ def split_data(source: Model, settings: Settings, request: Request, needs_held_o
     runtime = request.executor.runtime
     label_files = request.criteria.label_files
     sets_aside = is_refined or settings.set_aside or (needs_held_out and request.eval_data is None)
+    builds = target_named(settings.target).is_tensorrt
     samples = evaluation = None
     if request.data is not None:
         is_read_again = sets_aside or settings.all_tensors
-        samples = open_samples(request.data, source, runtime, is_read_again, label_files)
+        samples = open_samples(request.data, source, runtime, is_read_again, label_files, builds=builds)
     if request.eval_data is not None:
-        evaluation = open_samples(request.eval_data, source, runtime, False, label_files)
+        evaluation = open_samples(request.eval_data, source, runtime, False, label_files, builds=builds)
     opened = [one for one in (samples, evaluation) if one is not None]
     declared_mask = next((one.mask for one in opened if one.mask), None)
     mask = settings.output_mask or declared_mask

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from onnxq.checks import findings_of
+from onnxq.data.dims import axis_ranges
 from onnxq.data.profile import DataProfile
 from onnxq.errors import Error
 from onnxq.graph.ir import Model
@@ -18,11 +19,12 @@ from onnxq.passes.existing import existing_rows
 from onnxq.pipeline.data_split import DataSplit
 from onnxq.pipeline.preparation import PreparedModel
 from onnxq.pipeline.remainder import Remainder
+from onnxq.pipeline.request import Request
 from onnxq.refine.rewrites.applying import apply_rewrites
 from onnxq.results.findings import Finding
 from onnxq.runtime.ort_versions import highest_ir_version
+from onnxq.storage.build_profile import build_profile
 from onnxq.storage.metadata import profile_entries, read_metadata, recorded_profile, write_metadata
-from onnxq.storage.statistics import SavedStatistics
 from onnxq.storage.table import Rewrite, Table, TableRow
 from onnxq.targets import target_named
 
@@ -63,8 +65,11 @@ class Finisher:
             # onnxq wrote the source for this target, and there is nothing to add.
             model = source.copy()
             rows = existing_rows(source)
+            changes = profile_entries(self.profile) if self.profile.declared else {}
             if settings.max_batch:
-                write_metadata(model, **source_metadata | {"max_batch": settings.max_batch})
+                changes["max_batch"] = settings.max_batch
+            if changes:
+                write_metadata(model, **source_metadata | changes)
         else:
             rows = existing_rows(candidate.model) + rows
             self._fit_to_target(model, candidate)
@@ -121,12 +126,20 @@ class Finisher:
         )
 
 
-def input_profile(source: Model, split: DataSplit, stats: SavedStatistics | None) -> DataProfile:
-    """The input shapes that were seen: by the saved statistics, else by calibration, else when the source was made."""
+def input_profile(source: Model, split: DataSplit, request: Request) -> DataProfile:
+    """The input shapes that were seen: by the saved statistics, else by calibration, else when the source was made.
+
+    The ranges of `--dim` replace them.
+    """
     profile = split.calibration.samples.profile if split.calibration else recorded_profile(source)
-    if stats is None:
-        return profile
-    return replace(DataProfile.between(stats.shapes, profile.integers), left_over=profile.left_over)
+    if request.stats is not None:
+        profile = replace(DataProfile.between(request.stats.shapes, profile.integers), left_over=profile.left_over)
+    declared = dict(axis_ranges(source, request.dim))
+    for samples in split.all_samples:
+        declared |= samples.profile.declared
+    if declared and not profile.lengths:
+        profile = DataProfile.between(build_profile(source, declared=declared).shapes)
+    return replace(profile, declared=declared)
 
 
 def rejoined(front: Finished, cut: Cut) -> Finished:

@@ -20,7 +20,7 @@ from onnxq.pipeline.remainder import measure_remainder
 from onnxq.pipeline.request import Request, job_of, runnable_part
 from onnxq.pipeline.reverting import meet_gates, rebuilding_recipe, with_reverted_layers
 from onnxq.pipeline.summary import summarize
-from onnxq.pipeline.timing import require_tunable, tune_on_cpu
+from onnxq.pipeline.timing import require_tunable, tuned
 from onnxq.results.details import ReportDetails
 from onnxq.results.summary import Summary
 from onnxq.storage.table import Table
@@ -46,7 +46,7 @@ def quantize(request: Request) -> Outcome:
     cut = runnable_part(request)
     options = resolve(request.recipe, job_of(request, cut, "quantize"))
     if request.tune:
-        require_tunable(options.settings)
+        require_tunable(options.settings, request.builder)
     split = split_data(cut.front, options.settings, request, needs_held_out=bool(request.gates))
     require_provable(request.gates, split)
 
@@ -58,10 +58,10 @@ def quantize(request: Request) -> Outcome:
 
     # Choose what stays in float: FP32 nodes in the FP16 remainder, and the layers that are slow or too inaccurate.
     remainder = measure_remainder(calibrated, trials, split, judges)
-    finisher = Finisher(prepared, input_profile(prepared.source, split, request.stats), remainder)
+    finisher = Finisher(prepared, input_profile(prepared.source, split, request), remainder)
     candidate = with_reverted_layers(calibrated, prepared)  # by the recipe of an earlier search
     if request.tune:
-        candidate = tune_on_cpu(candidate, finisher, judges)
+        candidate = tuned(candidate, finisher, judges, request.builder)
     chosen, ranking = meet_gates(candidate, request.gates, finisher, judges)
 
     # Write the Q/DQ nodes, and measure the finished model's accuracy and speed.

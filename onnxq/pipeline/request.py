@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from onnxq.data.dims import GivenDims
 from onnxq.evaluation.criteria import Criteria
 from onnxq.evaluation.gates import Gates
 from onnxq.graph.ir import Model
@@ -10,6 +11,7 @@ from onnxq.options.job import Job
 from onnxq.options.recipe import Recipe
 from onnxq.passes.boundary import Cut
 from onnxq.runtime.executor import Executor
+from onnxq.speed.builders import Builder
 from onnxq.storage.statistics import SavedStatistics
 from onnxq.storage.table import Table
 
@@ -27,7 +29,10 @@ class Request:
     criteria: Criteria = field(default_factory=Criteria)
     """The task, labels, metric and budget. The mask and the outputs to judge are among the recipe's options."""
     min_verdict: str | None = None
+    dim: GivenDims = None
     tune: bool = False
+    builder: Builder | None = None
+    """What builds the engines that tuning times. With none, it times onnxruntime's CPU provider."""
     executor: Executor = field(default_factory=Executor)
 
     @property

@@ -52,7 +52,7 @@ def sensitivity(request: Request, rank_by: str) -> Ranking:
     assert judges is not None
 
     ranking = rank_layers(candidate, judges.evaluator, prepared.multiply_adds, split.executor, rank_by)
-    finisher = Finisher(prepared, input_profile(prepared.source, split, request.stats), Remainder())
+    finisher = Finisher(prepared, input_profile(prepared.source, split, request), Remainder())
     together = judges.judge(finisher.model_of(candidate), cut.ops)
     result = replace(ranking, together=together, warnings=[*planning.warnings, *cut.warnings])
     details = partial(report_details, prepared, candidate, None, judges, result)

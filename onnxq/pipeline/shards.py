@@ -46,7 +46,7 @@ def gather_stats(
 ) -> SavedStatistics:
     """The statistics of shard `index` of `count`, for every layer that any target could quantize."""
     reference = runnable(source)
-    samples = open_samples(data, reference, executor.runtime, repeated=True)
+    samples = open_samples(data, reference, executor.runtime, repeated=True, builds=True)
     first = next(iter(samples))
     evaluator = Evaluator.of(reference, [first], executor.runtime, Criteria(), "calibration")
     model = prepare_verified(source, default_settings("tensorrt"), evaluator).model

@@ -33,6 +33,8 @@ def comparison_text(result: Comparison, layers: bool = True) -> str:
     lines = verdict_lines(result, judged_on=None)
     lines.append("")
     lines.append(f"{result.samples} samples{left_over_note(result.left_over_samples)}; {counts_by_format(result)}")
+    if result.engine:
+        lines.append(f"The quantized model ran on this machine's GPU, as an engine of {result.engine}.")
     lines += input_lines(result)
     lines += sample_notes(result)
     lines.append("")

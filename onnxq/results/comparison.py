@@ -154,6 +154,8 @@ class Comparison(Printed):
     """The kinds of op that could not be run, so that nothing from them on was judged."""
     unjudged_differs: bool = False
     """Whether the two models differ in the part that was not judged."""
+    engine: str | None = None
+    """The TensorRT whose engine gave the figures. With none, they are from onnxruntime."""
 
     @property
     def passed(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from onnxq.data.base import ModelAccess, Source
 from onnxq.data.batch import RawFeed
+from onnxq.data.dims import GivenDims, axis_ranges
 from onnxq.data.options import Data, as_tuple
 from onnxq.data.samples import Reopen, Samples
 from onnxq.data.sources import open_source
@@ -20,17 +21,22 @@ from onnxq.runtime.batch_axis import rows_are_samples
 from onnxq.runtime.ort_backends import Runtime
 from onnxq.runtime.stepping import SteppedSamples
 
+_IDLE_DIM = "--dim does nothing here: it sets no size in a state, and nothing is built or written for TensorRT"
 
-def open_samples(data: Any, model: Model, runtime: Runtime, repeated: bool, ignored: Sequence[Path] = ()) -> Samples:
+
+def open_samples(
+    data: Any, model: Model, runtime: Runtime, repeated: bool, ignored: Sequence[Path] = (), *, builds: bool = False
+) -> Samples:
     """The user's data, fitted to a model's inputs. If the data leaves out the model's state, FP32 runs to make it.
 
     `repeated` says that the samples will be read more than once. `ignored` are files, such as the labels, that may lie
-    in a folder of samples.
+    in a folder of samples. `builds` says that their shapes go into a build for TensorRT.
     """
     if not isinstance(data, Data):
         data = Data(data)
+    declared = axis_ranges(model, data.dim)
     named = named_state(model, as_tuple(data.state))
-    access = ModelAccess(model, named, accepts=_trial(model, runtime))
+    access = ModelAccess(model, named, accepts=_trial(model, runtime, data.dim))
     source = open_source(data, model.graph.inputs, ignored, access)
     needs_whole_model = source.state is not None
     source, state = _find_state(source, model, named)
@@ -41,7 +47,12 @@ def open_samples(data: Any, model: Model, runtime: Runtime, repeated: bool, igno
     reopen = None
     if needs_whole_model or state.pairs:
         reopen = partial(open_samples, model=model, runtime=runtime, repeated=False, ignored=ignored)
-    return _samples(data, source, state, model, runtime, repeated=repeated, reopen=reopen)
+    sizes_state = any(name in state.pairs and low == high for (name, _), (low, high) in declared.items())
+    if declared and not builds and not sizes_state:
+        source = replace(source, notes=[*source.notes, _IDLE_DIM])
+    samples = _samples(data, source, state, model, runtime, repeated=repeated, reopen=reopen)
+    samples.profile.declared = declared
+    return samples
 
 
 def _find_state(source: Source, model: Model, named: Mapping[str, str]) -> tuple[Source, State]:
@@ -77,14 +88,14 @@ def _samples(
     return Samples(data, source, model.graph.inputs, row_test=row_test, repeated=repeated, reopen=reopen)
 
 
-def _trial(model: Model, runtime: Runtime) -> Callable[[Sequence[RawFeed], State], bool]:
+def _trial(model: Model, runtime: Runtime, dim: GivenDims) -> Callable[[Sequence[RawFeed], State], bool]:
     """A test of whether the model runs on some feeds. It opens the model when first called."""
     open_once = cache(lambda: runtime.open(model, optimized=False))
 
     def accepts(feeds: Sequence[RawFeed], state: State) -> bool:
         source = Source(partial(iter, feeds), repeats=True)
         try:
-            for batch in _samples(Data(feeds), source, state, model, runtime, repeated=False, reopen=None):
+            for batch in _samples(Data(feeds, dim=dim), source, state, model, runtime, repeated=False, reopen=None):
                 open_once().run(batch.feed)
         except Error:
             return False

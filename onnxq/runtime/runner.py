@@ -1,10 +1,11 @@
 """What it takes to run a model, whichever runtime does it.
 
 A new runtime is a file with a `Backend` and its `Runner`, as `trtexec_backend.py` is. An `Evaluator` can then judge
-models on it. For `bench` to time them there, it also needs a timer in `pipeline/bench.py`.
+models on it. For `bench` to time them there, it also needs a place in `speed/builders.py`.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from onnxq.data.batch import Batch
@@ -13,11 +14,29 @@ from onnxq.graph.ir import Model
 Feed = Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class TimedRun:
+    """What an engine gave for one feed."""
+
+    milliseconds: float
+    """The time on the GPU, without copies to or from it."""
+    outputs: dict[str, Any]
+    includes_launches: bool = False
+    """Whether the engine could not run as a CUDA graph, so that launching its kernels counts too."""
+
+
 class Runner(Protocol):
     """A model that is ready to run."""
 
     def run(self, feed: Feed, origin: str = "a sample") -> dict[str, Any]:
         """The outputs by name. `origin` says where the feed is from, for the message if the run fails."""
+
+
+class TimedRunner(Runner, Protocol):
+    """An engine, which times itself on the GPU."""
+
+    def timed_run(self, feed: Feed) -> TimedRun:
+        """Its time and its outputs for one feed."""
 
 
 class Backend(Protocol):

@@ -12,6 +12,7 @@ import numpy as np
 from onnxq.data.base import Source
 from onnxq.data.batch import Batch, RawFeed
 from onnxq.data.decoding import decoding_steps
+from onnxq.data.dims import parse_dims
 from onnxq.data.disk_cache import DiskCache
 from onnxq.data.fitting import as_array, input_values
 from onnxq.data.options import Data
@@ -43,6 +44,10 @@ class SteppedSamples(Samples):
         self._runtime = runtime
         self._tokens = state.tokens
         self._state_inputs = [tensor for tensor in model.graph.inputs if tensor.name in state.pairs]
+        fed_dims = {name for tensor in inputs for name in tensor.shape or ()}
+        given = parse_dims(data.dim)
+        self._sizes = {name: low for name, (low, high) in given.items() if low == high and name not in fed_dims}
+        """By dimension, the sizes that the user gave for the state."""
         self._empty_state: dict[str, Array] | None = None
         self._step_count = 0
 
@@ -108,10 +113,11 @@ class SteppedSamples(Samples):
             yield before
 
     def _open_axes(self, tensor: Tensor) -> list[int]:
-        """A state input's dynamic axes, except those that are known to be the batch."""
+        """A state input's dynamic axes, except those that are known to be the batch, or whose size is given."""
         batch_names = {given.shape[0] for given in self._inputs if given.shape} - {None, "?"}
+        known = {*batch_names, *self._sizes}
         shape = tensor.shape or ()
-        return [axis for axis, name in enumerate(shape) if tensor.dim(axis) is None and name not in batch_names]
+        return [axis for axis, name in enumerate(shape) if tensor.dim(axis) is None and name not in known]
 
     def _find_empty_state(self, runner: Runner, first: Batch) -> dict[str, Array]:
         """The zeros that a sequence starts from.
@@ -133,11 +139,12 @@ class SteppedSamples(Samples):
                 continue
             if all(np.size(outputs[name]) for name in self.state.values()):
                 return state
-        raise Error(f"with an empty state, {problem}. If it cannot start empty, give the state in the data")
+        fix = "Give its sizes with --dim. If it cannot start empty, give the state in the data"
+        raise Error(f"with an empty state, {problem}. {fix}")
 
     def _zeros(self, tensor: Tensor, position: int | None) -> Array:
-        """Zeros for a state input. The open axis at `position` gets the length 0, and other dynamic axes get 1."""
-        shape = [tensor.dim(axis) or 1 for axis in range(tensor.rank or 0)]
+        """Zeros for a state input. The open axis at `position` gets the length 0, and other open axes get 1."""
+        shape = [tensor.dim(axis) or self._sizes.get(str(name), 1) for axis, name in enumerate(tensor.shape or ())]
         open_axes = self._open_axes(tensor)
         if open_axes and position is not None:
             shape[open_axes[position]] = 0

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,32 +34,33 @@ def require_builder() -> None:
 
 def build(path: Path, profile: BuildProfile, gpu: str) -> Build:
     """Build a model for one generation of GPUs, such as "sm89"."""
-    child = Path(__file__).with_name("tensorrt_child.py")
+    request = {"shapes": profile.shapes, "values": profile.values, "gpu": gpu}
+    plan, failure = run_builder("tensorrt_child.py", path, request, "TensorRT-RTX")
+    return Build(failure, plan.decode())
+
+
+def run_builder(script: str, path: Path, request: Mapping[str, object], title: str) -> tuple[bytes, str | None]:
+    """Run one of this folder's child scripts on a model. Returns what it wrote, or why the model did not build."""
+    source = Path(__file__).with_name(script).read_text(encoding="utf-8")
     with tempfile.TemporaryDirectory() as folder:
-        plan = Path(folder, "plan.txt")
-        request = {
-            "path": str(path.absolute()),
-            "shapes": profile.shapes,
-            "values": profile.values,
-            "gpu": gpu,
-            "plan": str(plan),
-        }
+        result = Path(folder, "result")
+        message = json.dumps({**request, "path": str(path.absolute()), "result": str(result)})
         # Run by its path, it would have this folder on its import path, where `tensorrt` is the wrong module.
-        command = [sys.executable, "-c", child.read_text(encoding="utf-8")]
-        run = subprocess.run(command, input=json.dumps(request).encode(), cwd=folder, capture_output=True, check=False)
+        command = [sys.executable, "-c", source]
+        run = subprocess.run(command, input=message.encode(), cwd=folder, capture_output=True, check=False)
         if run.returncode == 0:
-            return Build(None, plan.read_text(encoding="utf-8"))
+            return result.read_bytes(), None
     log = (run.stderr + run.stdout).decode(errors="replace")
-    return Build(_failure(run.returncode, log))
+    return b"", _failure(run.returncode, log, title)
 
 
-def _failure(status: int, log: str) -> str:
+def _failure(status: int, log: str, title: str) -> str:
     """Why the model did not build. A failure that is not the model's is raised."""
     if says_no_memory(log) or "MemoryError" in log:
-        raise MemoryError(f"in TensorRT-RTX: {one_line(log)}")
+        raise MemoryError(f"in {title}: {one_line(log)}")
     if status in _BREAKDOWN_STATUSES:
         raise Breakdown(
-            f"TensorRT-RTX could not run (status {status}): {one_line(log[-400:])}. "
+            f"{title} could not run (status {status}): {one_line(log[-400:])}. "
             "Check that it is installed whole, and has enough memory"
         )
     # The parser first prints the node that it failed on, which would crowd out the reason.

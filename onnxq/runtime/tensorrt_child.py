@@ -37,7 +37,7 @@ def main() -> int:
     config.set_compute_capability(getattr(trt.ComputeCapability, request["gpu"].upper()), 0)
     if builder.build_serialized_network(network, config) is None:
         return REFUSED
-    Path(request["plan"]).write_text("\n".join(plans), encoding="utf-8")
+    Path(request["result"]).write_text("\n".join(plans), encoding="utf-8")
     return 0
 
 

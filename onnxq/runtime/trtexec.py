@@ -5,13 +5,13 @@ import re
 import shutil
 import subprocess
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from onnxq.errors import Error, one_line, says_no_memory
 from onnxq.numerics.arrays import Array
+from onnxq.runtime.runner import TimedRun
 from onnxq.runtime.trtexec_files import failure_reason, read_outputs
 from onnxq.targets.tensorrt_ops import Version, version_text
 from onnxq.targets.trtexec import shapes_spec, spec_name
@@ -26,15 +26,6 @@ _TIMING = ("--warmUp=200", "--duration=1")
 _WITHOUT_LAUNCH_TIME = ("--useCudaGraph", "--useSpinWait")  # the defaults from 11 on
 _TIMES_FILE = "times.json"
 _OUTPUTS_FILE = "outputs.json"
-
-
-@dataclass(frozen=True)
-class TimedRun:
-    """What an engine gave for one feed."""
-
-    milliseconds: float
-    """The median time on the GPU, without copies to or from it."""
-    outputs: dict[str, Array]
 
 
 class Trtexec:

@@ -11,8 +11,8 @@ from onnxq.errors import Error, quoted
 from onnxq.files import write_together
 from onnxq.graph.ir import Model, redirect
 from onnxq.graph.save import model_writers
-from onnxq.runtime.runner import Feed
-from onnxq.runtime.trtexec import FIRST_WITH_INT64, FIRST_WITH_INT64_SHAPES, TimedRun, Trtexec
+from onnxq.runtime.runner import Feed, TimedRun
+from onnxq.runtime.trtexec import FIRST_WITH_INT64, FIRST_WITH_INT64_SHAPES, Trtexec
 from onnxq.storage.build_profile import BuildProfile
 from onnxq.targets.trtexec import profile_flags
 
@@ -58,6 +58,7 @@ class TrtexecBackend:
 
     def open(self, model: Model, *, is_unedited: bool = False) -> Engine:
         """Build the model. With `is_unedited`, the file that it was loaded from is built, and no copy is written."""
+        _require_plain_input_names(model)
         name = self.trtexec.fresh_name(self.name)
         misreads_int64_shapes = FIRST_WITH_INT64 <= self.trtexec.version < FIRST_WITH_INT64_SHAPES
         if self.profile.values and misreads_int64_shapes:
@@ -69,6 +70,11 @@ class TrtexecBackend:
             write_together(model_writers(model, path))
         self.trtexec.build(path, name, [*self.flags, *profile_flags(self.profile)])
         return Engine(self.trtexec, name, model, self.profile)
+
+
+def _require_plain_input_names(model: Model) -> None:
+    if names := [tensor.name for tensor in model.graph.inputs if "," in tensor.name or "'" in tensor.name]:
+        raise Error(f"trtexec's flags cannot name an input with a comma or a quote in it. Rename {quoted(names)}")
 
 
 def _with_int32_inputs(model: Model, names: Container[str]) -> Model:

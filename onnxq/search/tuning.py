@@ -9,6 +9,7 @@ from onnxq.passes.candidate import Candidate
 from onnxq.passes.layer_groups import layer_groups
 from onnxq.progress import bar
 from onnxq.results.summary import SLOWER
+from onnxq.speed.engines import EngineStopwatch
 from onnxq.speed.stopwatch import Stopwatch
 
 _REGION_COUNTS = (4, 12)  # the layers are cut into this many regions, in each round
@@ -18,7 +19,7 @@ LEAST_SPEEDUP = 1.005
 
 
 def tune(
-    candidate: Candidate, finish: Callable[[Candidate], Model], against: Callable[[Model], Stopwatch]
+    candidate: Candidate, finish: Callable[[Candidate], Model], against: Callable[[Model], Stopwatch | EngineStopwatch]
 ) -> Candidate:
     """Leave a region in float if that makes the whole model faster. At least one layer stays quantized.
 

@@ -1,4 +1,6 @@
-"""Timing one model against another, in onnxruntime or as TensorRT engines."""
+"""Timing one model against another, in onnxruntime or as TensorRT engines. Only names are here, for `--help`."""
 
-RUNTIMES = ("onnxruntime", "trtexec")
-"""What `bench` can time models in. Each has a timer in `pipeline/bench.py`. Only names are here, for `--help`."""
+JUDGING_RUNTIMES = ("onnxruntime", "tensorrt")
+"""What `compare` and `--tune` can use. trtexec starts anew for each run, which is too slow for those."""
+RUNTIMES = (*JUDGING_RUNTIMES, "trtexec")
+"""What `bench` can time models in."""

@@ -1,36 +1,32 @@
 """Building a quantized model and its FP16 baseline into TensorRT engines, timing them, and checking their outputs."""
 
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-
-import numpy as np
 
 from onnxq.data.batch import Batch
-from onnxq.data.profile import DataProfile
 from onnxq.data.samples import Samples
-from onnxq.errors import Error, quoted
+from onnxq.errors import quoted
 from onnxq.evaluation.contender import Observed
 from onnxq.evaluation.criteria import Criteria, Outputs
 from onnxq.evaluation.evaluator import Evaluator
 from onnxq.evaluation.pairing import paired_outputs, retyped
 from onnxq.evaluation.reference import ReferenceRun
 from onnxq.graph.ir import Model
-from onnxq.numerics.arrays import as_array
+from onnxq.numerics.arrays import Array, as_array
 from onnxq.passes.boundary import Cut
 from onnxq.passes.half_rounding import with_half_rounding
 from onnxq.passes.overflow import has_half
 from onnxq.passes.prepare import runnable
 from onnxq.results.speed import EngineOutput, Speed
+from onnxq.runtime.gpu import TIMED_SECONDS
 from onnxq.runtime.ort_backends import Runtime
-from onnxq.runtime.runner import run_batches
-from onnxq.runtime.trtexec import Trtexec
-from onnxq.runtime.trtexec_backend import UNPRINTED_OUTPUT_FIX, Engine, TrtexecBackend
-from onnxq.speed.precision_flags import STRONGLY_TYPED, half_baseline, quantized_flags
+from onnxq.runtime.runner import TimedRunner, run_batches
+from onnxq.runtime.trtexec_backend import UNPRINTED_OUTPUT_FIX
+from onnxq.speed.builders import Builder, profile_for
+from onnxq.speed.precision_flags import half_baseline, quantized_flags
 from onnxq.speed.turns import FEWEST_TURNS, in_turns, speed_of
-from onnxq.storage.build_profile import BuildProfile, build_profile
-from onnxq.targets.tensorrt_ops import version_text
+from onnxq.storage.build_profile import BuildProfile
+from onnxq.targets.trtexec import STRONGLY_TYPED
 
 _ALLOWED_LOSS_DB = 3.0
 _HARMLESS_DB = 40.0
@@ -39,38 +35,58 @@ _HARMLESS_DB = 40.0
 class _TimedEngine:
     """An engine that takes one batch in each turn. It keeps the outputs, so that checking them needs no more runs."""
 
-    def __init__(self, engine: Engine, model: Model, batches: Sequence[Batch]) -> None:
+    def __init__(self, engine: TimedRunner, model: Model, batches: Sequence[Batch]) -> None:
         self._engine = engine
         self._batches = [retyped(batch, model) for batch in batches]
         self.outputs: list[Outputs] = [{} for _ in batches]
+        self.includes_launches = False
 
     def turn(self, number: int) -> float:
         index = number % len(self._batches)
         run = self._engine.timed_run(self._batches[index].feed)
         self.outputs[index] = run.outputs
+        self.includes_launches |= run.includes_launches
         return run.milliseconds
 
     def has_printed(self, name: str) -> bool:
         return all(name in outputs for outputs in self.outputs)
 
 
-def time_engines(fp32: Cut, quantized: Cut, samples: Samples, batches: Sequence[Batch], runtime: Runtime) -> Speed:
+class EngineStopwatch:
+    """Times models against one baseline, each built into an engine."""
+
+    def __init__(self, baseline: Model, batches: Sequence[Batch], builder: Builder, profile: BuildProfile) -> None:
+        self._batches = batches
+        self._builder = builder
+        self._profile = profile
+        self._baseline = self._built(baseline)
+
+    def speed(self, model: Model, seconds: float) -> Speed:
+        """A model's speed, measured for about this long once it is built."""
+        turns = max(int(seconds / 2 / TIMED_SECONDS), len(self._batches), FEWEST_TURNS)
+        return _speed(in_turns(self._baseline.turn, self._built(model).turn, turns), self._builder, self._batches)
+
+    def _built(self, model: Model) -> _TimedEngine:
+        backend = self._builder.backend("tuned", quantized_flags(model, self._builder.version), self._profile)
+        return _TimedEngine(backend.open(model), model, self._batches)
+
+
+def time_engines(
+    fp32: Cut, quantized: Cut, samples: Samples, batches: Sequence[Batch], runtime: Runtime, builder: Builder
+) -> Speed:
     """The speed of the two engines on `batches`. All the `samples` show where the baseline must stay FP32."""
     source = runnable(fp32.front)
-    _require_plain_input_names(source)
-    profile = _profile_for(fp32.source, batches)
-    with tempfile.TemporaryDirectory() as folder:
-        trtexec = Trtexec(Path(folder))
-        flags = quantized_flags(quantized.source, trtexec.version)
-        engine = TrtexecBackend(trtexec, "quantized", flags, profile).open(quantized.source, is_unedited=True)
-        quantized_engine = _TimedEngine(engine, quantized.source, batches)
+    profile = profile_for(fp32.source, batches, samples.profile.declared)
+    flags = quantized_flags(quantized.source, builder.version)
+    engine = builder.backend("quantized", flags, profile).open(quantized.source, is_unedited=True)
+    quantized_engine = _TimedEngine(engine, quantized.source, batches)
 
-        baseline, baseline_flags = half_baseline(source, samples, runtime, trtexec.version)
-        baseline = replace(fp32.rejoined(baseline), files=[])  # it is no longer the source's file
-        engine = TrtexecBackend(trtexec, "fp16", baseline_flags, profile).open(baseline)
-        baseline_engine = _TimedEngine(engine, baseline, batches)
+    baseline, baseline_flags = half_baseline(source, samples.batched(samples), runtime, builder.version)
+    baseline = replace(fp32.rejoined(baseline), files=[])  # it is no longer the source's file
+    engine = builder.backend("fp16", baseline_flags, profile).open(baseline)
+    baseline_engine = _TimedEngine(engine, baseline, batches)
 
-        times = in_turns(baseline_engine.turn, quantized_engine.turn, max(len(batches), FEWEST_TURNS))
+    times = in_turns(baseline_engine.turn, quantized_engine.turn, max(len(batches), FEWEST_TURNS))
 
     # What follows a plugin has no FP32 result to be compared with.
     twins = {} if fp32.ops else paired_outputs(source, quantized.front)
@@ -92,25 +108,14 @@ def time_engines(fp32: Cut, quantized: Cut, samples: Samples, batches: Sequence[
             f"trtexec printed no values for {quoted(unprinted)}, so the engines were not checked there. "
             f"{UNPRINTED_OUTPUT_FIX}"
         )
-    device = f"TensorRT {version_text(trtexec.version)}"
-    speed = speed_of(times, runtime="trtexec", device=device, baseline="fp16", batch_size=batches[0].count)
+    if baseline_engine.includes_launches or quantized_engine.includes_launches:
+        warnings.append("an engine could not run as a CUDA graph, so its time includes launching its kernels")
+    speed = _speed(times, builder, batches)
     return replace(speed, outputs=outputs, warnings=warnings)
 
 
-def _require_plain_input_names(model: Model) -> None:
-    if names := [tensor.name for tensor in model.graph.inputs if "," in tensor.name or "'" in tensor.name]:
-        raise Error(f"trtexec's flags cannot name an input with a comma or a quote in it. Rename {quoted(names)}")
-
-
-def _profile_for(model: Model, batches: Sequence[Batch]) -> BuildProfile:
-    """The range of shapes that covers the batches."""
-    seen = DataProfile()
-    for batch in batches:
-        seen.note(batch)
-    profile = build_profile(model, seen)
-    if profile.unknown or not all(isinstance(values, np.ndarray) for values in batches[0].feed.values()):
-        raise Error("TensorRT takes only tensors, and this model has other inputs. Use --runtime onnxruntime")
-    return profile
+def _speed(times: Array, builder: Builder, batches: Sequence[Batch]) -> Speed:
+    return speed_of(times, runtime=builder.runtime, device=builder.title, baseline="fp16", batch_size=batches[0].count)
 
 
 def _errors(

@@ -1,8 +1,8 @@
 """The trtexec flags that set the precision of a quantized engine, and of the FP16 baseline that it is timed against."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from onnxq.data.samples import Samples
+from onnxq.data.batch import Batch
 from onnxq.graph.encodings import INT8_ENCODING
 from onnxq.graph.ir import Model, Node
 from onnxq.graph.quantizers import model_encodings
@@ -16,8 +16,8 @@ from onnxq.passes.prepare import prepare
 from onnxq.runtime.ort_backends import Runtime
 from onnxq.storage.metadata import read_metadata
 from onnxq.targets.tensorrt_ops import Version
+from onnxq.targets.trtexec import STRONGLY_TYPED
 
-STRONGLY_TYPED = "--stronglyTyped"
 _FIRST_STRONGLY_TYPED = (10, 0)
 _FIRST_ONLY_STRONGLY_TYPED = (11, 0)
 
@@ -33,11 +33,13 @@ def quantized_flags(model: Model, version: Version) -> list[str]:
     return [STRONGLY_TYPED] if version >= first_strong_version else ["--int8", "--fp16"]
 
 
-def half_baseline(source: Model, samples: Samples, runtime: Runtime, version: Version) -> tuple[Model, list[str]]:
+def half_baseline(
+    source: Model, batches: Iterable[Batch], runtime: Runtime, version: Version
+) -> tuple[Model, list[str]]:
     """The source as an FP16 model, with its flags. The nodes that an FP16 remainder keeps in FP32 stay so here too."""
     is_strongly_typed = version >= _FIRST_STRONGLY_TYPED
     model = prepare(source, default_settings("tensorrt" if is_strongly_typed else "tensorrt8"))
-    magnitudes = collect(model, {}, True, samples.batched(samples), runtime).magnitudes
+    magnitudes = collect(model, {}, True, batches, runtime).magnitudes
     if is_strongly_typed:
         convert_to_half(model, magnitudes)
         shield_recurrent_ops(model)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from onnxq.data.profile import DataProfile, Ends
+from onnxq.data.dims import AxisRanges, Ends, with_ranges
+from onnxq.data.profile import DataProfile
 from onnxq.graph.ir import Model, Tensor
 from onnxq.graph.shape_inputs import shape_inputs
 from onnxq.storage.metadata import read_metadata, recorded_profile
@@ -20,8 +21,12 @@ class BuildProfile:
     """The inputs of either kind that no sample has shown."""
 
 
-def build_profile(model: Model, seen: DataProfile | None = None) -> BuildProfile:
-    """The profile that holds the data `seen`. By default that is what calibration saw, up to --max-batch."""
+def build_profile(model: Model, seen: DataProfile | None = None, declared: AxisRanges | None = None) -> BuildProfile:
+    """The profile that holds the data `seen`. By default that is what calibration saw, up to --max-batch.
+
+    The `declared` ranges win over both.
+    """
+    declared = declared or {}
     max_batch = 0
     if seen is None:
         seen = recorded_profile(model)
@@ -34,7 +39,7 @@ def build_profile(model: Model, seen: DataProfile | None = None) -> BuildProfile
     for tensor in model.graph.inputs:
         if not tensor.shape or tensor.is_static:
             continue
-        ends = seen_shapes.get(tensor.name) or _batch_of_one(tensor)
+        ends = seen_shapes.get(tensor.name) or _unseen_shapes(tensor, declared)
         if ends is None:
             unknown.append(tensor)
         else:
@@ -46,7 +51,7 @@ def build_profile(model: Model, seen: DataProfile | None = None) -> BuildProfile
             unknown.append(tensor)
     if max_batch:
         shapes = _with_batches_up_to(max_batch, shapes, model)
-    return BuildProfile(shapes, values, unknown)
+    return BuildProfile(with_ranges(shapes, declared), values, unknown)
 
 
 def batch_axes(model: Model) -> list[tuple[Tensor, int]]:
@@ -75,12 +80,16 @@ def _with_batches_up_to(max_batch: int, shapes: Ends, model: Model) -> Ends:
     return widened
 
 
-def _batch_of_one(tensor: Tensor) -> tuple[list[int], list[int]] | None:
-    """The least and the greatest shape for one sample, if the graph fixes every axis but the first."""
-    shape = [1]
-    for axis in range(1, tensor.rank or 0):
+def _unseen_shapes(tensor: Tensor, declared: AxisRanges) -> tuple[list[int], list[int]] | None:
+    """The least and the greatest shape, if every axis is fixed or declared. The first is otherwise one sample."""
+    least = []
+    most = []
+    for axis in range(tensor.rank or 0):
         length = tensor.dim(axis)
-        if length is None:
+        ends = declared.get((tensor.name, axis)) if length is None else (length, length)
+        if ends is None and axis:
             return None
-        shape.append(length)
-    return shape, list(shape)
+        low, high = ends or (1, 1)
+        least.append(low)
+        most.append(high)
+    return least, most

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from onnxq.storage.build_profile import BuildProfile
 
+STRONGLY_TYPED = "--stronglyTyped"
+
 
 def profile_flags(profile: BuildProfile) -> list[str]:
     """The flags of a build. An input that sets a shape has its values where the others have their lengths."""
