@@ -111,6 +111,9 @@ def _add_weight_error(model: Model, node: Node, error: WeightError, amount: Tens
     axis = layer.output_axis(errors.ndim)
     scale = choose_weight_scale(errors, OperandSpec(INT8, Granularity(axis)), "max")
     attrs = {} if axis is None else {"axis": axis}
+    # With no tie to the layer's input, onnxruntime would make every layer's weight at the start of a run.
+    size = model.add(node.graph, "Size", [layer.data], "size")
+    amount = add("Mul", amount, add("Sign", add("Cast", size, to=TensorProto.FLOAT)))
     faint_errors = add("DequantizeLinear", scale.quantize(errors), add("Mul", scale.step, amount), **attrs)
     shift = None if error.bias_shift is None else channel_operand(error.bias_shift, channel_axis(layer))
     node.set_input(layer.weight_index, add("Add", layer.weight_tensor, faint_errors))
