@@ -197,8 +197,8 @@ class Lab:
 
 
 def quantizing(model: Path, data: Path, flags: str) -> Callable[[Path], list[object]]:
-    """The command of `onnxq quantize`, as `Lab.run` takes it."""
-    head = [sys.executable, "-m", "onnxq", "quantize", model, "--data", data, *flags.split()]
+    """The command of `onnxq quantize`, as `Lab.run` takes it. A bad verdict is a figure too, and no failure."""
+    head = [sys.executable, "-m", "onnxq", "quantize", model, "--data", data, "--min-verdict", "bad", *flags.split()]
     return lambda output: [*head, "-o", output, "--json", output.with_suffix(".json")]
 
 

@@ -59,7 +59,8 @@ def export(
     """With torch's TorchScript exporter. `axes` names the leading axes of the inputs, which stay dynamic."""
     dynamic = {name: dict(enumerate(axes)) for name in feed} | {name: {0: "batch"} for name in outputs}
     names = {"input_names": list(feed), "output_names": list(outputs), "dynamic_axes": dynamic}
-    torch.onnx.export(model, _example(feed), folder / "model.onnx", opset_version=17, dynamo=False, **names)
+    path = str(folder / "model.onnx")  # past 2 GB, the exporter takes no Path
+    torch.onnx.export(model, _example(feed), path, opset_version=17, dynamo=False, **names)
 
 
 def export_with_dynamo(folder: Path, model: Call, feed: Feed) -> None:
