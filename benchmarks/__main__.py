@@ -11,7 +11,7 @@ from pathlib import Path
 from cpuinfo import get_cpu_info
 from tabulate import tabulate
 
-from benchmarks import accuracy, cpu, estimates, formats, kernels, promises, scaling, speed
+from benchmarks import accuracy, cpu, estimates, formats, gpu, kernels, promises, scaling, speed
 from benchmarks.lab import Lab, has_vnni
 
 TABLES = {
@@ -34,15 +34,18 @@ TABLES = {
     "decoding": formats.decoding,
     "fp16": formats.fp16,
     "plans": kernels.plans,
+    "exporters": kernels.exporters,
     "latency": cpu.latency,
     "tuning": cpu.tuning,
+    "gpu": gpu.engines,
 }
+_BY_DEFAULT = [name for name in TABLES if name not in ("gpu", "billion")]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("zoo", type=Path, help="the folder that models/export.py filled")
-    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=_BY_DEFAULT, help="[all but gpu and billion]")
     parser.add_argument("--models", nargs="+", default=[], help="only these; all in the zoo by default")
     parser.add_argument("--modelopt", metavar="PYTHON", help="an interpreter that has Model Optimizer")
     parser.add_argument("--nncf", metavar="PYTHON", help="an interpreter that has NNCF")

@@ -119,7 +119,8 @@ def methods(lab: Lab) -> Iterator[Row]:
 
 def variety(lab: Lab) -> Iterator[Row]:
     """The zoo's other models with default options. SQNR is that of the worst output, from `onnxq compare`."""
-    others = {folder.name for folder in lab.zoo.iterdir()} - {*REFERENCE, *MOBILE, DECODER, BILLION}
+    own_names = {folder.name for folder in lab.zoo.iterdir() if "-by-" not in folder.name}  # those are `exporters`
+    others = own_names - {*REFERENCE, *MOBILE, DECODER, BILLION}
     for name in lab.models(sorted(others)):
         run = lab.quantize(name)
         sqnr, int8, layers = lab.once(("compare", name), partial(_compared, lab, name, run))

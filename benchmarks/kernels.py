@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import onnxq
-from benchmarks.lab import Lab, Row, Run
+from benchmarks.lab import EXPORTED, EXPORTERS, Lab, Row, Run
 
 
 def plans(lab: Lab) -> Iterator[Row]:
@@ -25,6 +25,24 @@ def plans(lab: Lab) -> Iterator[Row]:
             **{tool: plan_text(lab, name, run) for tool, run in runs.items()},
             "onnxq's INT8 layers that run so": f"{len(planned)} of {len(quantized)}",
         }
+
+
+def exporters(lab: Lab) -> Iterator[Row]:
+    """The attentions that are fused over the samples' range of lengths, by type, of each model's two."""
+    for kind in EXPORTED:
+        row: Row = {"model": kind}
+        for name in lab.models([f"{kind}-by-{exporter}" for exporter in EXPORTERS]):
+            run = lab.quantize(name, "--method max --max-samples 8")  # refinement does not change what is fused
+            fused = lab.once(("fused", run.output.stem), partial(_fused_attention, run.output))
+            counts = ", ".join(f"{count} {dtype}" for dtype, count in fused.items())
+            row[name.rpartition("-")[2]] = counts or "none"
+        if len(row) > 1:
+            yield row
+
+
+def _fused_attention(model: Path) -> dict[str, int]:
+    kernels = onnxq.check(model, build=True).kernels
+    return kernels.attention if kernels else {}
 
 
 def plan_text(lab: Lab, name: str, run: Run) -> str:

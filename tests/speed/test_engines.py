@@ -10,6 +10,8 @@ import onnx
 import pytest
 
 import onnxq
+from benchmarks import gpu as gpu_table
+from benchmarks.lab import Lab
 from onnxq.runtime import gpu, polygraphy_backend
 from onnxq.runtime.polygraphy_backend import Polygraphy, PolygraphyBackend
 from onnxq.storage.build_profile import BuildProfile
@@ -209,3 +211,15 @@ def test_cudas_library_has_every_function_that_timing_calls(monkeypatch):
     called = {word.partition("(")[0] for word in Path(gpu.__file__).read_text().split(".") if word.startswith("cuda")}
     assert len(called) > 8
     assert all(hasattr(library, name.split()[0]) for name in called)
+
+
+def test_the_benchmarks_gpu_table(tmp_path, engines, monkeypatch):
+    monkeypatch.setattr(gpu_table, "BATCHES", [4])
+    monkeypatch.setattr(gpu_table, "_files", lambda lab, name: {"INT8": lab.quantize(name, "--method max")})
+    (tmp_path / "resnet18").mkdir()
+    onnx.save(mlp(), tmp_path / "resnet18" / "model.onnx")
+    for seed, split in enumerate(["calib", "eval"]):
+        np.savez(tmp_path / "resnet18" / f"{split}.npz", x=normal(16, 32, seed=seed))
+    (row,) = gpu_table.engines(Lab(tmp_path, tmp_path, [], {"modelopt": None}, every=1, rounds=1, draws=1))
+    assert row["batch 4"] == "3 ms, 2.00x (2.00 to 2.00)"
+    assert row["accuracy"].endswith("3 of 3 layers in INT8")
