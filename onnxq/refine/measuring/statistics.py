@@ -41,6 +41,8 @@ class SamplingConstants:
     """Rows are multiplied in bulk when they fill this, as BLAS keeps the cores busy for a while after each call."""
     widest_covariance: int = 1536
     """A layer with more inputs gets a covariance in diagonal blocks, so that its cost grows only as its weight does."""
+    narrowest_covariance: int = 128
+    """A grouped convolution has a block for each group. Those are narrower, to cost no more together, down to this."""
 
 
 CONSTANTS = SamplingConstants()
@@ -161,7 +163,6 @@ class _RefinementProbe(StatisticsProbe):
         if not request.is_first:
             layers = [layer for layer in tunable_layers(model, plan) if layer.data.name in request.layouts]
             self._layers = {input_key(layer): layer for layer in layers}
-        self._block = CONSTANTS.widest_covariance if request.covariances else 0
 
     @np.errstate(over="ignore", invalid="ignore")  # a summary that is not finite is not used
     def summarize(self, batch: Batch, values: dict[Any, Array]) -> RefinementStatistics:
@@ -186,13 +187,15 @@ class _RefinementProbe(StatisticsProbe):
             data = relevant[layer.data.name]
             if data.size:
                 rows = self._moment_rows(layer, data, portion, random)
-                result.moments[key] = Moments(layer.groups, self._block, waiting=[rows])
+                result.moments[key] = Moments(layer.groups, self._block(layer), waiting=[rows])
         return result
+
+    def _block(self, layer: Layer) -> int:
+        return _covariance_width(layer) if self._request.covariances else 0
 
     def _moment_rows(self, layer: Layer, data: Array, portion: float, random: np.random.Generator) -> Array:
         """This batch's part of the rows that the layer's moments are taken from. For a Conv, they are patches."""
-        block = min(_inputs_per_output(layer), self._block)
-        total = max(CONSTANTS.least_moment_rows, CONSTANTS.moment_rows_per_input * block)
+        total = max(CONSTANTS.least_moment_rows, CONSTANTS.moment_rows_per_input * self._block(layer))
         count = rounded_at_random(total * portion, random)
         if layer.node.op == "Conv":
             return sampled_patches(layer, data, count, random)
@@ -213,8 +216,13 @@ def _float_input_readers(plan: Plan) -> dict[str, list[str]]:
 
 def covariance_bytes(layer: Layer) -> int:
     """At most how large the covariance of a layer's input is."""
-    inputs = _inputs_per_output(layer)
-    return layer.weight.itemsize * layer.groups * inputs * min(inputs, CONSTANTS.widest_covariance)
+    return layer.weight.itemsize * layer.groups * _inputs_per_output(layer) * _covariance_width(layer)
+
+
+def _covariance_width(layer: Layer) -> int:
+    """That of the widest diagonal block."""
+    widest = max(int(CONSTANTS.widest_covariance / layer.groups**0.5), CONSTANTS.narrowest_covariance)
+    return min(_inputs_per_output(layer), widest)
 
 
 def _inputs_per_output(layer: Layer) -> int:
