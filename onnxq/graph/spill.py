@@ -17,12 +17,13 @@ from onnxq.numerics.arrays import Array
 LEAST_SPILLED_BYTES = 1 << 27
 """A model with less than this in memory stays there."""
 _LEAST_WEIGHT_BYTES = 1 << 16
+_HUGE_WEIGHT_COUNT = 1 << 29  # 2 GB in FP32, as a session holds quantized weights too
 _ALIGNMENT = 64
 _mapped: "WeakSet[mmap.mmap]" = WeakSet()
 
 
 def spill_weights(model: Model) -> None:
-    """Move the large float constants that are still in memory to a file with no name. Their values stay the same."""
+    """Move the large float32 and int8 constants that are still in memory to a file with no name. Their values stay the same."""
     constants = [tensor for tensor in model.tensors().values() if isinstance(tensor, Constant)]
     weights = [tensor for tensor in constants if _is_large_and_in_memory(tensor.values)]
     if sum(tensor.values.nbytes for tensor in weights) < LEAST_SPILLED_BYTES:
@@ -37,7 +38,14 @@ def spill_weights(model: Model) -> None:
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     note_mapped(content)
     for tensor, offset in zip(weights, offsets, strict=True):
-        tensor.values = np.frombuffer(content, FLOAT32, tensor.values.size, offset).reshape(tensor.values.shape)
+        values = tensor.values
+        tensor.values = np.frombuffer(content, values.dtype, values.size, offset).reshape(values.shape)
+
+
+def is_huge_model(model: Model) -> bool:
+    """Whether a model is so large that only one session of it, with one run, should be in memory at a time."""
+    constants = [tensor for tensor in model.tensors().values() if isinstance(tensor, Constant)]
+    return sum(tensor.values.size for tensor in constants) >= _HUGE_WEIGHT_COUNT
 
 
 def note_mapped(content: mmap.mmap) -> None:
@@ -57,4 +65,4 @@ def _is_large_and_in_memory(values: Array) -> bool:
     while isinstance(owner, np.ndarray) and owner.base is not None:
         owner = owner.base
     is_mapped = isinstance(owner, memoryview) and isinstance(owner.obj, mmap.mmap)
-    return values.dtype == FLOAT32 and values.nbytes >= _LEAST_WEIGHT_BYTES and not is_mapped
+    return values.dtype in (FLOAT32, np.int8) and values.nbytes >= _LEAST_WEIGHT_BYTES and not is_mapped

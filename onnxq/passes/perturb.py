@@ -9,6 +9,7 @@ from onnx import TensorProto
 from onnxq.graph.ir import FLOAT32, Model, Node, Tensor
 from onnxq.graph.layers import as_layer
 from onnxq.graph.linear import channel_axis, channel_operand
+from onnxq.graph.spill import spill_weights
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.integer_format import INT8
 from onnxq.numerics.scale import Granularity, OperandSpec
@@ -57,6 +58,7 @@ def perturbed(model: Model, sources: Sequence[ErrorSource]) -> tuple[Model, str]
             else:
                 _add_weight_error(model, nodes[error.layer], error, amount)
     model.tidy()
+    spill_weights(model)
     return model, amounts.name
 
 

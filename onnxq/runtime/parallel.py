@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from onnxq.data.batch import Batch
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import RANDOM_OPS
+from onnxq.graph.spill import is_huge_model
 from onnxq.runtime.ort_backends import Runtime
 
 _MOST_PARALLEL_RUNS = 4
@@ -58,7 +59,7 @@ def plan_threads(model: Model, runtime: Runtime) -> tuple[int, Runtime]:
     cores = runtime.threads or _cores()
     # Seeded noise would go to whichever run asked first.
     is_random = any(node.kind in RANDOM_OPS for node in model.nodes())
-    parallel_runs = 1 if is_random else min(cores, _MOST_PARALLEL_RUNS)
+    parallel_runs = 1 if is_random or is_huge_model(model) else min(cores, _MOST_PARALLEL_RUNS)
     # The thread that starts a run computes too, beside the session's pool.
     return parallel_runs, replace(runtime, threads=cores - parallel_runs + 1)
 
