@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from onnxq.graph.ir import Constant, Node, Tensor
+from onnxq.graph.ir import Constant, Node, Tensor, upstream_of
 from onnxq.graph.layers import QUANTIZER_OPS, RESHAPES, as_layer
 
 _BETWEEN = (*RESHAPES, *QUANTIZER_OPS, "Cast", "Add", "Sub", "Mul", "Div", "Where", "Max", "Clip", "Tanh", "Transpose")
@@ -21,6 +21,12 @@ class Attention:
     """The product of the probabilities and the values."""
     length: int | None
     """The number of keys, where the graph fixes it."""
+
+    @property
+    def zeroes_rows(self) -> bool:
+        """Whether its result is multiplied by 0 for the queries that see no key."""
+        reader = self.mixing.outputs[0].only_reader
+        return reader is not None and _zeroes_rows(reader)
 
     @property
     def head_sizes(self) -> tuple[int | None, int | None]:
@@ -70,9 +76,15 @@ def way_to_softmax(attention: Attention) -> list[Passage]:
 def joined_result(attention: Attention) -> Tensor:
     """An attention's result once its heads are joined."""
     tensor = attention.mixing.outputs[0]
-    while (reader := tensor.only_reader) and reader.kind in (*RESHAPES, "Transpose"):
+    while (reader := tensor.only_reader) and (reader.kind in (*RESHAPES, "Transpose") or _zeroes_rows(reader)):
         tensor = reader.outputs[0]
     return tensor
+
+
+def _zeroes_rows(node: Node) -> bool:
+    """Whether it is the Mul that `prepare` puts in place of an exporter's IsNaN and Where."""
+    test = upstream_of(node.inputs[-1], ["Cast"]).producer
+    return node.kind == "Mul" and test is not None and test.kind == "GreaterOrEqual"
 
 
 def _is_product(node: Node) -> bool:

@@ -23,7 +23,7 @@ _mapped: "WeakSet[mmap.mmap]" = WeakSet()
 
 
 def spill_weights(model: Model) -> None:
-    """Move the large float32 and int8 constants that are still in memory to a file with no name. Their values stay the same."""
+    """Move the large float32 and int8 constants that are still in memory to a file with no name."""
     constants = [tensor for tensor in model.tensors().values() if isinstance(tensor, Constant)]
     weights = [tensor for tensor in constants if _is_large_and_in_memory(tensor.values)]
     if sum(tensor.values.nbytes for tensor in weights) < LEAST_SPILLED_BYTES:

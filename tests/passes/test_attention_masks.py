@@ -10,7 +10,7 @@ from onnxq.graph.load import load
 from onnxq.options.settings import default_settings
 from onnxq.passes.prepare import prepare
 from onnxq.runtime.ort_backends import Runtime
-from tests.helpers import layer_formats, ops, quantize, run, run_rounding, sqnr
+from tests.helpers import layer_formats, ops, quantize, rows, run, run_rounding, sqnr
 from tests.nets import F32, Net, normal
 
 LEAST = np.finfo(F32).min
@@ -120,9 +120,9 @@ def test_a_mask_that_calibration_never_saw_is_right_in_fp16(form):
 
 
 def test_a_mask_that_comes_as_an_input_may_hold_any_value():
-    model = encoder(lambda net, scores, _: net.op("Add", scores, net.input(["N", 1, 4, 4], "bias")), True, 4, blocks=1)
-    rows = [[-np.inf] * 4, [LEAST, -np.inf, LEAST, -np.inf], [-2e4, -2e4, -3e4, -2e4], [5, -np.inf, 0, -1]]
-    inputs = feed(1, 4, count=1) | {"bias": F32(rows)[None, None]}
+    model = encoder(lambda net, scores, _: net.op("Add", scores, net.input(["N", 1, "T", "T"], "bias")), True, blocks=1)
+    biases = [[-np.inf] * 4, [LEAST, -np.inf, LEAST, -np.inf], [-2e4, -2e4, -3e4, -2e4], [5, -np.inf, 0, -1]]
+    inputs = feed(1, 4, count=1) | {"bias": F32(biases)[None, None]}
     (got,) = Runtime().open(prepare(load(model), default_settings("tensorrt"))).run(inputs).values()
     np.testing.assert_allclose(got, run(model, inputs)[0], atol=2e-3, equal_nan=False)
 
@@ -160,11 +160,21 @@ def test_it_is_fused_with_a_cache():
     assert planned(quantize(model, [step(0, 8), step(8, 1), step(9, 1), step(0, 3)], method="max")) == {"fp16": 1}
 
 
-@pytest.mark.parametrize("form", ["dynamo", "TorchScript's SDPA"])
-@pytest.mark.parametrize("layer_format", ["int8", "fp8"])
+@pytest.mark.parametrize(
+    ("form", "layer_format"), [("dynamo", "int8"), ("dynamo", "fp8"), ("TorchScript's SDPA", "fp8")]
+)
 def test_quantized_attention_is_fused_too(form, layer_format):
     model, data = encoder(*FORMS[form], tokens=32, blocks=1), [feed(seed, 32) for seed in range(4)]
     result = quantize(model, data, method="max", format=layer_format)
     assert layer_formats(result)["scores0"] == layer_format
     assert planned(result) == {layer_format: 1}
     assert sqnr(run(model, feed(9, 32))[0], run(result.model, feed(9, 32))[0]) > 20
+
+
+def test_attention_that_zeroes_rows_is_int8_only_on_request_and_then_keeps_the_tensors_that_tables_name():
+    model = encoder(*FORMS["TorchScript's SDPA"], tokens=32, blocks=1)
+    data = onnxq.Data([feed(seed, 32) for seed in range(4)], dim="N=1:8")
+    assert planned(quantize(model, data, method="max")) == {"fp16": 1}
+    forced = quantize(model, data, method="max", include=["scores0", "mixing0"])
+    assert layer_formats(forced)["mixing0"] == "int8"
+    assert rows(forced).keys() <= {"x", *(name for node in model.graph.node for name in node.output)}

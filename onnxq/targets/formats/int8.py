@@ -49,6 +49,8 @@ class Int8(TensorCoreFormat):
         may_be_too_long = not may_be_dynamic if attention.length is None else attention.length > _LONGEST
         if may_be_too_long:
             return f"attention whose sequence may be over {_LONGEST} is fused only in FP16"
+        if attention.zeroes_rows:
+            return "attention that zeroes its wholly masked rows is fused only in FP16"
         return _UNQUANTIZED_RESULT if joined_result(attention).is_output else None
 
     def fused_with(self, layer: Layer) -> tuple[list[Node], str]:
