@@ -7,7 +7,7 @@ demo: $(VENV)/.package
 	$(VENV)/bin/onnxq demo
 
 test: $(VENV)/.tools
-	$(VENV)/bin/pytest -n auto
+	$(VENV)/bin/pytest -n auto --dist worksteal
 
 lint: $(VENV)/.tools
 	$(VENV)/bin/ruff check .

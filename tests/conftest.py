@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -5,6 +7,9 @@ from hypothesis import HealthCheck, settings
 
 import onnxq  # noqa: F401  (it turns onnxruntime's telemetry off, before any test loads that)
 from tests import nets
+
+# Each core has a worker process, which inherits this. BLAS's spinning threads would only take time from the others.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)

@@ -15,6 +15,7 @@ PLAIN = {"method": "max", "remainder": "fp32"}
 
 def session(model, exact=True, **settings):
     options = ort.SessionOptions()
+    options.intra_op_num_threads = 1  # the other cores run other tests
     options.log_severity_level = 4
     options.add_session_config_entry("session.disable_quant_qdq", str(int(exact)))
     proto = model if isinstance(model, onnx.ModelProto) else onnx.load(model, load_external_data=False)

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 from itertools import combinations
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnxq.errors import Error, quoted
-from onnxq.graph.ir import Model
+
+if TYPE_CHECKING:  # `--help` reads this file, and onnx takes long to import
+    from onnxq.graph.ir import Model
 
 Range = tuple[int, int]
 AxisRanges = Mapping[tuple[str, int], Range]
@@ -48,7 +50,7 @@ def _sizes_text(sizes: Any) -> str:
     return ":".join(map(str, sizes)) if isinstance(sizes, list | tuple) else str(sizes)
 
 
-def axis_ranges(model: Model, given: GivenDims) -> AxisRanges:
+def axis_ranges(model: "Model", given: GivenDims) -> AxisRanges:
     """The range of each input axis that is named after one of the dimensions, or after a sum of them."""
     dims = parse_dims(given)
     names = {}

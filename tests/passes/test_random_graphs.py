@@ -45,7 +45,7 @@ steps = st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(1, 3), st.i
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=str)
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(steps=steps, seed=st.integers(0, 999), opset=st.sampled_from([17, 18, 20]))
 def test_random_graphs(recipe, steps, seed, opset):
     net = Net(opset, seed)

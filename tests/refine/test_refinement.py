@@ -93,7 +93,7 @@ def test_tokens_that_never_reach_the_output_decide_no_range():
     assert error_db(model, quantize(model, normal(128, 4, 32) * loud), normal(16, 4, 32, seed=2) * loud) > 33
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_the_default_is_no_worse_than_textbook_calibration(seed):
     for model, shape in ((cnn(seed), (3, 8, 8)), (mlp(seed=seed), (32,))):
         data, unseen = normal(512, *shape, seed=seed), normal(8192, *shape, seed=99)

@@ -19,6 +19,7 @@ from tests.helpers import (
     quantize,
     rows,
     run,
+    run_rounding,
     session,
     sqnr,
 )
@@ -87,11 +88,13 @@ def test_inserted_rewrites_hold_numbers_that_fp16_can():
         np.testing.assert_allclose(held.astype(np.float16), held, rtol=1e-6)
 
 
-def test_a_mask_stays_fp32_even_if_no_sample_is_padded():
+def test_a_mask_does_not_overflow_even_if_no_sample_is_padded():
     feed = sentences(16) | {"mask": np.ones((16, 16), np.int64)}
     result = quantize(transformer(mask_value=-3.4e38), feed)
-    softmax = next(node for node in result.model.graph.node if node.op_type == "Softmax")
-    assert softmax.input[0] not in half_tensors(result.model)
+    padded = sentences(16, seed=2)
+    assert not padded["mask"].all()
+    assert onnxq.compare(transformer(mask_value=-3.4e38), result.model, padded).overflows == []
+    assert sqnr(run(transformer(mask_value=-3.4e38), padded)[0], run_rounding(result, padded)[0]) > 20
 
 
 def test_an_fp16_source():
