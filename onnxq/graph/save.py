@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import BinaryIO
 
-from onnxq.files import Writer
+from onnxq.files import Writer, write_together
 from onnxq.graph.external_data import point_outside
 from onnxq.graph.from_proto import copy_without
 from onnxq.graph.ir import Constant, Model
@@ -68,3 +68,11 @@ def _chunks(model: Model) -> Chunks:
             tensors.append([stored.SerializeToString()])
     graph = with_field(proto.graph, "initializer", tensors)
     return with_field(proto, "graph", [graph])
+
+
+def file_for_builder(model: Model, spare_path: Path, *, is_unedited: bool) -> Path:
+    """The file that an unedited model was loaded from, or else a copy that is written to `spare_path`."""
+    if is_unedited and model.files:
+        return model.files[0].absolute()
+    write_together(model_writers(model, spare_path))
+    return spare_path

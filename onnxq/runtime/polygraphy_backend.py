@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 
 from onnxq.errors import Error, one_line, says_no_memory
-from onnxq.files import write_together
 from onnxq.graph.ir import Model
-from onnxq.graph.save import model_writers
+from onnxq.graph.save import file_for_builder
 from onnxq.runtime import gpu
 from onnxq.runtime.runner import Feed, TimedRun
 from onnxq.runtime.tensorrt import run_builder
@@ -115,11 +114,7 @@ class PolygraphyBackend:
     def open(self, model: Model, *, is_unedited: bool = False) -> Engine:
         """Build the model. With `is_unedited`, the file that it was loaded from is built, and no copy is written."""
         with tempfile.TemporaryDirectory() as folder:
-            if is_unedited and model.files:
-                path = model.files[0]
-            else:
-                path = Path(folder, "model.onnx")
-                write_together(model_writers(model, path))
+            path = file_for_builder(model, Path(folder, "model.onnx"), is_unedited=is_unedited)
             return Engine(self.build(path), self.polygraphy)
 
     def build(self, path: Path) -> bytes:

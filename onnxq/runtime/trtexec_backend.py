@@ -8,9 +8,8 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxq.errors import Error, quoted
-from onnxq.files import write_together
 from onnxq.graph.ir import Model, redirect
-from onnxq.graph.save import model_writers
+from onnxq.graph.save import file_for_builder
 from onnxq.runtime.runner import Feed, TimedRun
 from onnxq.runtime.trtexec import FIRST_WITH_INT64, FIRST_WITH_INT64_SHAPES, Trtexec
 from onnxq.storage.build_profile import BuildProfile
@@ -63,11 +62,7 @@ class TrtexecBackend:
         misreads_int64_shapes = FIRST_WITH_INT64 <= self.trtexec.version < FIRST_WITH_INT64_SHAPES
         if self.profile.values and misreads_int64_shapes:
             model = _with_int32_inputs(model, self.profile.values)
-        if is_unedited and model.files:
-            path = model.files[0].absolute()
-        else:
-            path = self.trtexec.folder / f"{name}.onnx"
-            write_together(model_writers(model, path))
+        path = file_for_builder(model, self.trtexec.folder / f"{name}.onnx", is_unedited=is_unedited)
         self.trtexec.build(path, name, [*self.flags, *profile_flags(self.profile)])
         return Engine(self.trtexec, name, model, self.profile)
 

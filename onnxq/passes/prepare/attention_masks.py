@@ -103,7 +103,7 @@ def _only_masks(passage: Passage) -> bool:
         return True
     fill = passage.others[-1] if passage.others else None
     is_hiding = isinstance(fill, Constant) and is_huge(fill) and bool((fill.values < 0).all())
-    return is_hiding and node.kind in ("Where", "Max") and len(passage.others) + 1 == len(node.inputs) <= 3
+    return is_hiding and node.kind in ("Where", "Max") and len(node.inputs) <= 3
 
 
 def _guard_of(softmax: Node) -> Node | None:
