@@ -19,7 +19,6 @@ from onnxq.evaluation.tasks.base import Task
 from onnxq.evaluation.tasks.classify import Classify, as_logits
 from onnxq.evaluation.tasks.language import Language, probability_weighted
 from onnxq.graph.ir import Model
-from onnxq.graph.spill import is_huge_model
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.signal import SignalAndNoise
 from onnxq.results.comparison import Comparison
@@ -86,13 +85,8 @@ class Evaluator:
         return replace(self, stress=source.stress(reference, get_runner, self.criteria.output_mask))
 
     def followed_by(self, model: Model, batches: Iterable[Batch]) -> "Evaluator":
-        """With samples that calibrate after its own. The FP32 `model` runs on each only when it is first read.
-
-        A huge one runs on all at once, as there may be no room for its session beside the judged model's.
-        """
-        more: Iterable[ReferenceRun] = Reference(model, self.criteria).runs_for(batches, self.runtime)
-        if is_huge_model(model):
-            more = DiskCache(more).filled()
+        """With samples that calibrate after its own. The FP32 `model` runs on each only when it is first read."""
+        more = Reference(model, self.criteria).runs_for(batches, self.runtime)
         criteria = replace(self.criteria, metric=None)
         return replace(self, runs=DiskCache(chain(self.runs, more)), criteria=criteria, origin="calibration")
 

@@ -43,7 +43,7 @@ def spill_weights(model: Model) -> None:
 
 
 def is_huge_model(model: Model) -> bool:
-    """Whether a model is so large that only one session of it, with one run, should be in memory at a time."""
+    """Whether a model is so large that its sessions should copy no weight, and have one run at a time."""
     constants = [tensor for tensor in model.tensors().values() if isinstance(tensor, Constant)]
     return sum(tensor.values.size for tensor in constants) >= _HUGE_WEIGHT_COUNT
 

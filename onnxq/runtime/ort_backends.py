@@ -9,6 +9,7 @@ from onnx import TensorProto
 from onnxq.files import PathLike
 from onnxq.graph.ir import FLOAT16, Model, Node
 from onnxq.graph.quantizers import model_encodings
+from onnxq.graph.spill import is_huge_model
 from onnxq.runtime.ort_session import LoadedSection, Session, sections_of
 from onnxq.runtime.ort_setup import CPU, CUDA, EXACT_OPTION, SessionSetup, provider_named
 from onnxq.runtime.ort_versions import rounds_half_precision
@@ -43,7 +44,11 @@ class Runtime:
         Without `optimized`, it starts sooner and runs slower. With `in_order`, nodes run in the graph's order.
         """
         setup = replace(
-            _default_setup(self), config_entries={EXACT_OPTION: "1"}, optimized=optimized, in_order=in_order
+            _default_setup(self),
+            config_entries={EXACT_OPTION: "1"},
+            optimized=optimized,
+            packs_weights=not is_huge_model(model),
+            in_order=in_order,
         )
         if self.provider == CUDA:
             # By default, CUDA rounds the operands of FP32 products to TF32's 10 bits.

@@ -9,11 +9,12 @@ import onnxruntime as ort
 from onnx import helper
 
 from onnxq.errors import Error, one_line, raise_if_out_of_memory
+from onnxq.graph.external_data import point_outside
 from onnxq.graph.ir import FLOAT16, Model
 from onnxq.graph.layers import RANDOM_OPS
 from onnxq.graph.sections import Sections
 from onnxq.graph.spill import release_mapped
-from onnxq.graph.to_proto import is_numpy_type, raw_bytes, skeleton
+from onnxq.graph.to_proto import raw_bytes, skeleton
 from onnxq.numerics.arrays import Array
 from onnxq.runtime.ort_setup import SessionSetup, load_libraries_for, require_started
 from onnxq.runtime.ort_versions import highest_ir_version
@@ -35,8 +36,9 @@ class LoadedSection:
         self.inputs = [tensor.name for tensor in section.graph.inputs]
         self.outputs = [tensor.name for tensor in section.graph.outputs]
         release_mapped()  # other models' weights make room for this one's
-        self.inference = _inference_session(section, setup, label)
-        release_mapped()  # the session has copies of its own
+        proto, self._weights = _with_weights_outside(section)  # the session reads them in place while it lives
+        self.inference = _inference_session(proto, self._weights, setup, label)
+        release_mapped()  # it has made packed copies of most
 
 
 class Session:
@@ -78,14 +80,26 @@ def sections_of(model: Model) -> Iterable[Model]:
     return (sections.model(index, index) for index in range(len(sections)))
 
 
-def _inference_session(model: Model, setup: SessionSetup, label: str) -> Any:
+def _with_weights_outside(model: Model) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """The proto to load, and the bytes of each large weight, which the proto names as a file of its own."""
     proto, arrays = skeleton(model, as_declared=False)
     proto.ir_version = min(proto.ir_version, highest_ir_version())
     _seed_random_ops(proto.graph)
+    weights: dict[str, Array] = {}
+    for stored in proto.graph.initializer:
+        if stored.name in arrays:
+            file_name = f"weight{len(weights)}"
+            weights[file_name] = raw_bytes(arrays[stored.name])
+            point_outside(stored, file_name, 0, len(weights[file_name]))
+    return proto, weights
+
+
+def _inference_session(proto: onnx.ModelProto, weights: dict[str, Array], setup: SessionSetup, label: str) -> Any:
     options = setup.session_options()
-    # onnxruntime reads these in place while it builds the session, so they must outlive that.
-    initializers = [_ort_value(array) for array in arrays.values()]
-    options.add_external_initializers(list(arrays), initializers)
+    if weights:
+        contents = list(weights.values())
+        options.add_external_initializers_from_files_in_memory(list(weights), contents, list(map(len, contents)))
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     content = proto.SerializeToString()
     load_libraries_for(setup.provider)
     try:
@@ -103,16 +117,6 @@ def _inference_session(model: Model, setup: SessionSetup, label: str) -> Any:
         raise Error(f"onnxruntime cannot load {label}: {one_line(cause)}. {fix}") from cause
     require_started(setup.provider, session.get_providers())
     return session
-
-
-def _ort_value(values: Array) -> Any:
-    if is_numpy_type(values):
-        return ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(values))
-    # onnxruntime takes the shape from the array, and then reads as many of its bytes as the packed type needs.
-    packed = raw_bytes(values)
-    carrier = np.zeros(values.shape, f"u{values.itemsize}")
-    carrier.reshape(-1).view(np.uint8)[: packed.size] = packed
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(carrier, helper.np_dtype_to_tensor_dtype(values.dtype))
 
 
 def _seed_random_ops(graph: onnx.GraphProto) -> None:

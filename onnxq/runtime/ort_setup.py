@@ -29,6 +29,8 @@ class SessionSetup:
     threads: int = 0
     config_entries: Mapping[str, str] = field(default_factory=dict)
     optimized: bool = True
+    packs_weights: bool = True
+    """Whether it keeps a copy of each weight in its kernel's own layout, which runs a little faster."""
     disabled_optimizers: Sequence[str] = ()
     in_order: bool = False
     """Whether nodes run in the graph's order, so that a tensor is freed as early as that order allows."""
@@ -44,6 +46,7 @@ class SessionSetup:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if not self.optimized:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not self.optimized or not self.packs_weights:
             options.add_session_config_entry("session.disable_prepacking", "1")
         if self.in_order:
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
