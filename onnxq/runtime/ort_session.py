@@ -9,15 +9,14 @@ import onnxruntime as ort
 from onnx import helper
 
 from onnxq.errors import Error, one_line, raise_if_out_of_memory
-from onnxq.graph.external_data import point_outside
 from onnxq.graph.ir import FLOAT16, Model
 from onnxq.graph.layers import RANDOM_OPS
 from onnxq.graph.sections import Sections
 from onnxq.graph.spill import release_mapped
-from onnxq.graph.to_proto import raw_bytes, skeleton
-from onnxq.numerics.arrays import Array
+from onnxq.graph.to_proto import skeleton
 from onnxq.runtime.ort_setup import SessionSetup, load_libraries_for, require_started
 from onnxq.runtime.ort_versions import highest_ir_version
+from onnxq.runtime.ort_weights import lend_weights
 from onnxq.runtime.runner import Feed
 
 MOST_WHOLE_NODES = 4000
@@ -36,9 +35,11 @@ class LoadedSection:
         self.inputs = [tensor.name for tensor in section.graph.inputs]
         self.outputs = [tensor.name for tensor in section.graph.outputs]
         release_mapped()  # other models' weights make room for this one's
-        proto, self._weights = _with_weights_outside(section)  # the session reads them in place while it lives
-        self.inference = _inference_session(proto, self._weights, setup, label)
-        release_mapped()  # it has made packed copies of most
+        proto, arrays = skeleton(section, as_declared=False)
+        options = setup.session_options()
+        self._lent_weights = lend_weights(proto, arrays, options)
+        self.inference = _inference_session(proto, options, setup, label)
+        release_mapped()  # the session has packed copies of most
 
 
 class Session:
@@ -80,26 +81,9 @@ def sections_of(model: Model) -> Iterable[Model]:
     return (sections.model(index, index) for index in range(len(sections)))
 
 
-def _with_weights_outside(model: Model) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """The proto to load, and the bytes of each large weight, which the proto names as a file of its own."""
-    proto, arrays = skeleton(model, as_declared=False)
+def _inference_session(proto: onnx.ModelProto, options: Any, setup: SessionSetup, label: str) -> Any:
     proto.ir_version = min(proto.ir_version, highest_ir_version())
     _seed_random_ops(proto.graph)
-    weights: dict[str, Array] = {}
-    for stored in proto.graph.initializer:
-        if stored.name in arrays:
-            file_name = f"weight{len(weights)}"
-            weights[file_name] = raw_bytes(arrays[stored.name])
-            point_outside(stored, file_name, 0, len(weights[file_name]))
-    return proto, weights
-
-
-def _inference_session(proto: onnx.ModelProto, weights: dict[str, Array], setup: SessionSetup, label: str) -> Any:
-    options = setup.session_options()
-    if weights:
-        contents = list(weights.values())
-        options.add_external_initializers_from_files_in_memory(list(weights), contents, list(map(len, contents)))
-        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     content = proto.SerializeToString()
     load_libraries_for(setup.provider)
     try:
