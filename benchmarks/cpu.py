@@ -11,9 +11,10 @@ from benchmarks import scoring
 from benchmarks.lab import MOBILE, Lab, Row, Run, has_vnni, quantizing
 
 _TARGET = "--target onnxruntime"
-_CNNS = (*MOBILE, "resnet50", "yolox")
-_ENCODERS = ("minilm", "distilbert")
-_TURNS = 60
+_CNNS = (*MOBILE, "efficientnet", "resnet50", "yolox")
+_ENCODERS = ("minilm", "distilbert", "reranker")
+_SESSIONS = 6
+_TURNS = 15
 
 
 def latency(lab: Lab) -> Iterator[Row]:
@@ -62,7 +63,12 @@ def _timed(lab: Lab, name: str, runs: Iterable[Run]) -> list[float]:
 
 
 def milliseconds(models: Sequence[Path], feed: dict[str, np.ndarray]) -> list[float]:
-    """The median time of each model. They take turns, and each turn's first run only warms the caches."""
+    """The time of each model: the mean of its medians in several sessions, as two sessions can differ by 5%."""
+    return np.mean([_median_milliseconds(models, feed) for _ in range(_SESSIONS)], 0).tolist()
+
+
+def _median_milliseconds(models: Sequence[Path], feed: dict[str, np.ndarray]) -> np.ndarray:
+    """The models take turns, and each turn's first run only warms the caches."""
     sessions = [scoring.session(model, fused=True) for model in models]
     seconds = np.zeros((_TURNS, len(models)))
     for turn, index in np.ndindex(seconds.shape):
@@ -70,4 +76,4 @@ def milliseconds(models: Sequence[Path], feed: dict[str, np.ndarray]) -> list[fl
         start = time.perf_counter()
         sessions[index].run(None, feed)
         seconds[turn, index] = time.perf_counter() - start
-    return (1000 * np.median(seconds, 0)).tolist()
+    return 1000 * np.median(seconds, 0)

@@ -51,7 +51,7 @@ def classifier(repository: str, norm: tuple[object, object], step: int, corpus: 
     _export_classifier(model, norm, step, corpus, folder)
 
 
-def mobilenet(weights: str, corpus: Corpus, folder: Path) -> None:
+def mobile_cnn(weights: str, corpus: Corpus, folder: Path) -> None:
     import timm  # here, so that the other models export without it and torchvision
 
     model = timm.create_model(weights, pretrained=True)
@@ -88,6 +88,19 @@ def minilm(corpus: Corpus, folder: Path) -> None:
     splits = corpus.sentences("calibration")[0][:128], corpus.sentences("dev")[0][:256]
     save_samples(folder, *(_tokens(repository, texts, names) for texts in splits))
     _save_sentence_draws(repository, names, corpus, folder)
+
+
+def reranker(corpus: Corpus, folder: Path) -> None:
+    """Each query is the first words of a sentence. It is paired with that sentence and the next seven."""
+    repository = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(repository, attn_implementation="eager")
+    feeds = []
+    for split, count in (("calibration", 128), ("dev", 256)):
+        texts = corpus.sentences(split)[0][:count]
+        pairs = [(" ".join(texts[index // 8 * 8].split()[:5]), text) for index, text in enumerate(texts)]
+        feeds.append(_tokens(repository, pairs, ("input_ids", "attention_mask", "token_type_ids")))
+    export(folder, Call(model, lambda net, *feed: net(*feed).logits), feeds[0], axes=("batch", "tokens"))
+    save_samples(folder, *feeds)
 
 
 def decoder(repository: str, corpus: Corpus, folder: Path) -> None:
@@ -138,7 +151,7 @@ def _save_sentence_draws(repository: str, names: tuple[str, ...], corpus: Corpus
     save_draws(folder, draws, _tokens(repository, corpus.sentences("dev")[0][:256], names))
 
 
-def _tokens(repository: str, texts: list[str], names: tuple[str, ...]) -> Feed:
+def _tokens(repository: str, texts: Sequence[str | tuple[str, str]], names: tuple[str, ...]) -> Feed:
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
     encoded = tokenizer(texts, max_length=64, padding="max_length", truncation=True, return_token_type_ids=True)
     return {name: np.array(encoded[name], np.int64) for name in names}
@@ -157,8 +170,10 @@ REFERENCE = {
     "distilbert": distilbert,
     "minilm": minilm,
     "vit": partial(classifier, "google/vit-base-patch16-224", CENTRED, 7),
-    "mobilenet": partial(mobilenet, "mobilenetv3_large_100.ra_in1k"),
-    "mobilenet-small": partial(mobilenet, "mobilenetv3_small_100.lamb_in1k"),
+    "mobilenet": partial(mobile_cnn, "mobilenetv3_large_100.ra_in1k"),
+    "mobilenet-small": partial(mobile_cnn, "mobilenetv3_small_100.lamb_in1k"),
+    "efficientnet": partial(mobile_cnn, "efficientnet_b0.ra_in1k"),
+    "reranker": reranker,
     "yolox": yolox,
     "dinov2": dinov2,
     "smollm2": partial(decoder, _SMOLLM2),

@@ -5,6 +5,8 @@ import math
 from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
 from onnxq.numerics.arrays import Array
 
+_UNIT_TOLERANCE = 1e-6
+
 
 def gate_line(node: Node) -> tuple[float, float]:
     """The slope and the intercept of a hard gate."""
@@ -22,11 +24,16 @@ def is_hard_gate(node: Node) -> bool:
 
 
 def restore_gate_input(model: Model, node: Node, factors: Array) -> None:
-    """Keep a gate as it was, once its input has been divided by `factors`. One Mul applies them and the slope."""
+    """Keep a gate as it was, once its input has been divided by `factors`.
+
+    One Mul applies them and the slope, unless the two cancel.
+    """
     slope, intercept = gate_line(node)
     data = node.inputs[0]
-    line = model.variable(f"{node.name}_hard_gate_input", FLOAT32, data.shape)
-    model.add(node.graph, "Mul", [data, (factors * slope).astype(FLOAT32)], line)
+    line = data
+    if abs(factors * slope - 1).max() > _UNIT_TOLERANCE:
+        line = model.variable(f"{node.name}_hard_gate_input", FLOAT32, data.shape)
+        model.add(node.graph, "Mul", [data, (factors * slope).astype(FLOAT32)], line)
     if node.op == "HardSigmoid":
         node.set_input(0, line)
         node.attrs["alpha"] = 1.0

@@ -39,6 +39,19 @@ def named_state(model: Model, patterns: Sequence[str]) -> dict[str, str]:
     return pairs
 
 
+def cache_inputs(model: Model) -> list[Tensor]:
+    """The inputs that hold a decoder's keys and values: those that a step's own are appended to."""
+    return [tensor for tensor in model.graph.inputs if tensor.rank == 4 and _is_appended_to(tensor)]
+
+
+def _is_appended_to(tensor: Tensor) -> bool:
+    for node in tensor.readers:
+        joins_tokens = node.kind == "Concat" and node.inputs[0] is tensor and node.attrs["axis"] in (2, -2)
+        if (joins_tokens and tensor.dim(2) is None) or node.op.endswith("Attention"):
+            return tensor.dtype is not None and tensor.dtype.kind == "f" and _is_called_state(tensor)
+    return False
+
+
 def _matching_inputs(model: Model, pattern: str) -> dict[Tensor, Sequence[str]]:
     """The inputs that a pattern matches, each with the text that every `*` stands for."""
     expression = re.compile("(.*)".join(map(re.escape, pattern.split("*"))))

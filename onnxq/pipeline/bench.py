@@ -32,7 +32,7 @@ def run_bench(
     require_same_inputs(fp32_front, quantized_cut.front)
 
     samples = open_samples(data, fp32_front, runtime, repeated=True, builds=builder is not None)
-    batches = timing_batches(samples)
+    batches = timing_batches(samples, fp32_front)
 
     if builder is None:
         speed = _time_sessions(fp32_cut, quantized_cut, batches, runtime)

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterable
 from functools import partial
-from itertools import islice
 
 from onnxq.data.batch import Batch
-from onnxq.data.samples import FEW
 from onnxq.errors import BudgetNotMet, Error
 from onnxq.graph.ir import Model
 from onnxq.options.settings import Settings
@@ -15,7 +13,7 @@ from onnxq.pipeline.judging import Judges
 from onnxq.results.speed import Speed
 from onnxq.runtime.ort_backends import Runtime
 from onnxq.search.tuning import LEAST_SPEEDUP, tune
-from onnxq.speed.batches import timing_batches
+from onnxq.speed.batches import decoding_steps_among, timing_batches
 from onnxq.speed.builders import Builder, profile_for
 from onnxq.speed.engines import EngineStopwatch
 from onnxq.speed.precision_flags import half_baseline
@@ -80,7 +78,9 @@ def _all_batches(judges: Judges) -> Iterable[Batch]:
 
 def _batches(judges: Judges) -> list[Batch]:
     samples = judges.split.all_samples[0]
-    return timing_batches(samples) if samples.can_repeat else list(islice(judges.evaluator.batches(), FEW))
+    if samples.can_repeat:
+        return timing_batches(samples, judges.split.fp32)
+    return decoding_steps_among(judges.evaluator.batches(), judges.split.fp32)
 
 
 def _cpu(judges: Judges) -> Runtime:

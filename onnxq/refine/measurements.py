@@ -7,6 +7,7 @@ from itertools import islice
 
 from onnxq.data.batch import Batch
 from onnxq.evaluation.evaluator import Evaluator
+from onnxq.graph.single_tokens import single_tokens
 from onnxq.numerics.arrays import Array
 from onnxq.passes.candidate import Candidate, PlannedModel
 from onnxq.passes.collect import watched_by
@@ -14,7 +15,7 @@ from onnxq.progress import bar
 from onnxq.refine.measuring.black_frame import black_frame, inner_values, is_within_reach, make_room
 from onnxq.refine.measuring.cuts import sections_that_fit
 from onnxq.refine.measuring.layer_inputs import ChannelLayout, channel_layouts
-from onnxq.refine.measuring.relevance import Relevance, single_tokens
+from onnxq.refine.measuring.relevance import Relevance
 from onnxq.refine.measuring.statistics import RefinementStatistics, StatisticsRequest, collect_for_refinement
 from onnxq.refine.rewrites.choice import RewriteChoice, row_regions
 from onnxq.refine.rewrites.regions import rewritable_regions

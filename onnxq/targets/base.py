@@ -29,6 +29,8 @@ class Target(ABC):
     needs_symmetric_scales = False
     fuses_pointwise_ops = False
     """Whether a Mul and an Add after a SiLU cost it no further kernel."""
+    runs_node_by_node = False
+    """Whether each node is a kernel of its own, so that every added Mul or Add costs a pass over its tensor."""
     quantizes_bias = False
     """Whether a bias is stored as int32, with the product of the input's and the weight's scales."""
     quantizes_outputs = False

@@ -31,6 +31,7 @@ class OnnxRuntime(Target):
     formats: ClassVar[Mapping[str, LayerFormat]] = {"int8": Int8ForCpu(), "int4": Int4ForCpu()}
     remainders = ("fp32",)
     weight_forms = ("int8",)
+    runs_node_by_node = True
     quantizes_bias = True
     quantizes_outputs = True
     quantizes_tables = True

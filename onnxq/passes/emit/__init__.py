@@ -1,7 +1,7 @@
 """Writing the Q/DQ nodes of a plan and its solution. No other code writes any.
 
 Every target gets the weights' and the activations' quantizers, from `writer.py`. onnxruntime also gets int32 biases,
-the forms of `integer_ops.py`, and the INT8 tables of `embeddings.py`.
+the forms of `integer_ops.py` and `folded_shifts.py`, and the INT8 tables of `embeddings.py`.
 """
 
 import numpy as np
@@ -9,11 +9,13 @@ import numpy as np
 from onnxq.graph.ir import Model, Node
 from onnxq.graph.layers import Layer
 from onnxq.graph.linear import add_bias
+from onnxq.graph.single_tokens import skip_unread_tokens
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.integer_format import INT32_BIAS
 from onnxq.numerics.scale import Granularity, Scale
 from onnxq.options.settings import Settings
 from onnxq.passes.emit.embeddings import write_embeddings
+from onnxq.passes.emit.folded_shifts import fold_shifts
 from onnxq.passes.emit.integer_ops import write_integer_ops
 from onnxq.passes.emit.writer import Writer, q_finds_levels
 from onnxq.passes.plan import Plan
@@ -26,9 +28,14 @@ from onnxq.targets import target_named
 def emit(prepared: Model, plan: Plan, solution: Solution, settings: Settings) -> tuple[Model, list[TableRow]]:
     """A quantized copy of the model, and a row of the scale table for each quantizer that was added."""
     model = prepared.copy()
+    if target_named(settings.target).runs_node_by_node:
+        skip_unread_tokens(model)
     nodes = model.nodes_by_name()
     writer = Writer(model)
 
+    input_scales = {
+        layer.node.name: solution.activations.get(layer.data.name) for layer in plan.quantized_layers(prepared)
+    }
     corrections: dict[str, Array] = {}
     for layer in plan.quantized_layers(model):
         if not layer.has_float_weight:
@@ -36,7 +43,10 @@ def emit(prepared: Model, plan: Plan, solution: Solution, settings: Settings) ->
         correction = _correction_to_record(layer, solution, settings)
         if correction is not None and correction.any():
             corrections[layer.node.name] = correction
-        _write_weight_and_bias(model, layer, solution, settings, writer)
+        _write_weight_and_bias(model, layer, input_scales[layer.node.name], solution, settings, writer)
+
+    if target_named(settings.target).runs_node_by_node:
+        fold_shifts(model, with_pairs={site.node for sites in plan.sites.values() for site in sites})
 
     for name, sites in plan.sites.items():
         for site in sites:
@@ -60,14 +70,16 @@ def store_as_pair(model: Model, dequantizer: Node, values: Array) -> None:
     dequantizer.set_input(0, levels)
 
 
-def _write_weight_and_bias(model: Model, layer: Layer, solution: Solution, settings: Settings, writer: Writer) -> None:
+def _write_weight_and_bias(
+    model: Model, layer: Layer, input_scale: Scale | None, solution: Solution, settings: Settings, writer: Writer
+) -> None:
     assert layer.weight_index is not None
     name = layer.node.name
     weight = solution.weights[name]
     if name in solution.bias_shifts:
         add_bias(model, layer, solution.bias_shifts[name])
-    if target_named(settings.target).quantizes_bias and layer.data.name in solution.activations:
-        _write_integer_bias(layer, weight.scale, solution.activations[layer.data.name], writer)
+    if target_named(settings.target).quantizes_bias and input_scale is not None:
+        _write_integer_bias(layer, weight.scale, input_scale, writer)
     writer.weight(layer.node, layer.weight_index, weight, as_pair=_is_written_as_pair(weight, settings))
 
 

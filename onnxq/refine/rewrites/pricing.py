@@ -15,6 +15,7 @@ from onnxq.numerics.channels import ChannelStatistics
 from onnxq.numerics.number_format import NumberFormat
 from onnxq.options.settings import Settings
 from onnxq.refine.rewrites.regions import Region
+from onnxq.targets import target_named
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class NoiseModel:
     """The share of the weights' rounding noise that is expected to reach the output."""
     relative_noise: float
     """A floating-point format's noise, as a share of each value's square. Centring lowers it, and factors cannot."""
+    pays_for_each_node: bool
+    """Whether the target runs an added Mul or Add as a kernel of its own."""
 
     @staticmethod
     def of(weight_format: NumberFormat, settings: Settings) -> "NoiseModel":
@@ -78,6 +81,7 @@ class NoiseModel:
             per_tensor_weights=settings.per_tensor_weights,
             weight_noise=1.0 if settings.refine == "fast" else CONSTANTS.compensated_noise,
             relative_noise=weight_format.relative_noise,
+            pays_for_each_node=target_named(settings.target).runs_node_by_node,
         )
 
 
@@ -174,7 +178,7 @@ def best_form(
 
     Each must lower the noise by the ratio `folded_gain` if it folds, and by `inserted_gain` if it needs a node.
     """
-    for_factors = folded_gain if region.folds else inserted_gain
+    for_factors = folded_gain if region.folds and not region.gates else inserted_gain
     for_shifts = for_factors if region.can_shift else inserted_gain
 
     def price(form: InputForm) -> float:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxq.graph.gating import gate_line
 from onnxq.graph.integer_forms import on_levels
 from onnxq.graph.layers import CONVOLUTIONS
 from onnxq.numerics.arrays import Array
@@ -28,6 +29,8 @@ def rewrites_for(
     late = []
     for region, form in zip(regions, forms, strict=True):
         statistics = channels[region.anchor.name]
+        if form.factors is None:
+            form = replace(form, factors=_factors_for_unit_slope(region))
         if form.shifts is not None and not region.can_shift:
             # As after an RMSNorm, which has no offset. The shifts then become an Add, after the factors have folded.
             shifts = form.shifts if form.factors is None else form.shifts / form.factors
@@ -41,6 +44,12 @@ def rewrites_for(
         if form.per_token:
             late.append(_row_rewrite(PER_TOKEN, region, offset=form.offset))
     return early + late
+
+
+def _factors_for_unit_slope(region: Region) -> Array | None:
+    """One factor for all channels, with which a region's hard gates need no Mul by their slope."""
+    slopes = {gate_line(gate)[0] for gate in region.gates}
+    return np.full(region.channels, 1 / slopes.pop(), np.float32) if len(slopes) == 1 else None
 
 
 def _row_rewrite(kind: str, region: Region, block: int | None = None, offset: int | None = None) -> Rewrite:

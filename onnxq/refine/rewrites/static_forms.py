@@ -27,6 +27,10 @@ class SmoothingConstants:
     """No channel's range counts as more than this many times smaller than the largest."""
     inserted_gain: float = 1.26
     """The ratio by which each added Mul or Add must lower the region's noise, to pay for its time. It is 1 dB."""
+    own_kernel_gain: float = 1.6
+    """The same where each node is a kernel of its own. It is 2 dB."""
+    gate_gain: float = 4.0
+    """The same for the integer Mul before a hard gate, which is several times slower than a float one. It is 6 dB."""
 
 
 CONSTANTS = SmoothingConstants()
@@ -43,6 +47,10 @@ def static_form(
     if noise_model.relative_noise:
         # With a floating-point format, small gains were found to turn into losses at the outputs.
         return best_form(region, forms, CONSTANTS.inserted_gain, folded_gain=CONSTANTS.inserted_gain)
+    if region.gates:
+        return best_form(region, forms, CONSTANTS.gate_gain)
+    if noise_model.pays_for_each_node:
+        return best_form(region, forms, CONSTANTS.own_kernel_gain)
     return best_form(region, forms, CONSTANTS.inserted_gain)
 
 

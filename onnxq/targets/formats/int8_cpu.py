@@ -16,6 +16,7 @@ from onnxq.numerics.integer_format import PACKED_BITS, IntegerFormat, symmetric_
 from onnxq.numerics.scale import Granularity, OperandSpec
 from onnxq.targets.formats.base import Allowed, LayerFormat, Options, Sites, WeightOptions, sites_reading
 from onnxq.targets.formats.int8 import INT8_OPTIONS
+from onnxq.targets.formats.thin_front import THIN_FRONT, is_in_thin_front
 
 _FUSED_ACTIVATIONS = ("Relu", "Clip")
 _INTEGER_KERNELS = ("Add", "Mul", "Concat", "MaxPool", "Resize", "Sigmoid", "LeakyRelu", *AVERAGE_POOLS)
@@ -52,7 +53,9 @@ class Int8ForCpu(LayerFormat):
 
     def why_slow(self, layer: Layer) -> str | None:
         has_kernel = layer.node.op != "ConvTranspose" and layer.weight_index == 1
-        return None if has_kernel else "onnxruntime has no fast integer kernel for it"
+        if not has_kernel:
+            return "onnxruntime has no fast integer kernel for it"
+        return THIN_FRONT if is_in_thin_front(layer) else None
 
     def quantized_output(self, layer: Layer) -> Tensor | None:
         return fused_output(layer.node) if layer.node.op == "Conv" else None
@@ -78,6 +81,8 @@ class Int8ForCpu(LayerFormat):
         layer_nodes = {layer.node for layer in layers}
         leads_to_layer = _integer_paths_to(layer_nodes, nodes)
         for node in nodes:
+            if node in leads_to_layer:
+                sites |= {site: None for site in _gates_of_integer_tensors(node, sites) if allowed(*site)}
             is_convolution = node in layer_nodes and node.op == "Conv"
             is_other_kernel = node in leads_to_layer and _has_integer_kernel(node) and _reads_only_pairs(node, sites)
             if not is_convolution and not is_other_kernel:
@@ -96,6 +101,18 @@ def _integer_paths_to(layer_nodes: set[Node], nodes: Sequence[Node]) -> set[Node
         if node in layer_nodes or (takes_integers and not found.isdisjoint(node.outputs[0].readers)):
             found.add(node)
     return found
+
+
+def _gates_of_integer_tensors(node: Node, sites: Sites) -> list[tuple[Node, int]]:
+    """The gate that a Mul applies to a quantized tensor. A float one would have that whole tensor converted."""
+    if node.kind != "Mul":
+        return []
+    gates = [index for index, tensor in enumerate(node.inputs) if _is_gate(tensor)]
+    return [(node, index) for index in gates if (node, 1 - index) in sites]
+
+
+def _is_gate(tensor: Tensor) -> bool:
+    return tensor.producer is not None and tensor.producer.kind in ("Sigmoid", "HardSigmoid")
 
 
 def _reads_only_pairs(node: Node, sites: Sites) -> bool:
@@ -120,8 +137,7 @@ def _is_swished(tensor: Tensor) -> bool:
         return False
     if node.kind != "Mul":
         return node.kind == "HardSwish"
-    producers = (operand.producer for operand in node.inputs)
-    return any(producer is not None and producer.kind in ("Sigmoid", "HardSigmoid") for producer in producers)
+    return any(map(_is_gate, node.inputs))
 
 
 def fused_output(node: Node) -> Tensor:
