@@ -33,9 +33,9 @@ def emit(prepared: Model, plan: Plan, solution: Solution, settings: Settings) ->
     nodes = model.nodes_by_name()
     writer = Writer(model)
 
-    input_scales = {
-        layer.node.name: solution.activations.get(layer.data.name) for layer in plan.quantized_layers(prepared)
-    }
+    # By layer, as the model's edits rename some inputs.
+    layers = plan.quantized_layers(prepared)
+    input_scales = {layer.node.name: solution.activations.get(layer.data.name) for layer in layers}
     corrections: dict[str, Array] = {}
     for layer in plan.quantized_layers(model):
         if not layer.has_float_weight:

@@ -6,12 +6,12 @@ import numpy as np
 
 from onnxq.numerics.arrays import Array
 from onnxq.passes.layer_groups import layer_groups
-from onnxq.refine.measuring.group_costs import float_costs
+from onnxq.refine.measuring.group_costs import float_costs, has_integer_convolutions
 from onnxq.refine.measuring.group_errors import group_errors
 from onnxq.refine.measuring.harm import HarmMeter
 from onnxq.refine.step import Context, Step
 from onnxq.refine.trials import ENOUGH_DB, Scored
-from onnxq.results.summary import RESCUED
+from onnxq.results.summary import FAR_DB, RESCUED
 from onnxq.targets import target_named
 
 
@@ -38,7 +38,7 @@ CONSTANTS = RescueConstants()
 def _rescue(poor: Scored, context: Context) -> Scored:
     planned = context.planned
     has_saved_ranges = not planned.frozen.ranges_are_free
-    if poor.sqnr_db >= ENOUGH_DB or not planned.settings.max_float or has_saved_ranges:
+    if poor.sqnr_db >= _enough_db(poor) or not planned.settings.max_float or has_saved_ranges:
         return poor
     harmful = _harmful_layers(poor, context)
     if not harmful:
@@ -49,6 +49,11 @@ def _rescue(poor: Scored, context: Context) -> Scored:
 
 
 STEP = Step(_rescue)
+
+
+def _enough_db(result: Scored) -> float:
+    """Among integer convolutions, a few float layers cost a tenth of the speed, which only a poor result is worth."""
+    return FAR_DB if has_integer_convolutions(result.candidate) else ENOUGH_DB
 
 
 def _least_gain_db(context: Context) -> float:
@@ -72,7 +77,7 @@ def _harmful_layers(poor: Scored, context: Context) -> list[str]:
     meter = HarmMeter(candidate.model, [source.errors for source in sources], context.evaluator)
     affordable = int(CONSTANTS.multiply_adds / max(sum(context.multiply_adds.values()), 1))
     harms = meter.measure(min(affordable, CONSTANTS.most_samples), sample_noises=poor.noises).noises
-    acceptable_noise = harms.sum() * 10 ** ((poor.sqnr_db - ENOUGH_DB) / 10)
+    acceptable_noise = harms.sum() * 10 ** ((poor.sqnr_db - _enough_db(poor)) / 10)
 
     is_float = np.zeros(len(groups), bool)
     while harms.sum() > acceptable_noise:
