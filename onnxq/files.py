@@ -11,11 +11,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from onnxq.errors import Error, raise_if_out_of_memory
+from onnxq.errors import Error, one_line, raise_if_out_of_memory
 
 PathLike = str | os.PathLike[str]
 Writer = Callable[[BinaryIO], object]
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LARGEST_SETTINGS_BYTES = 1 << 26
 _LONGEST_NAME = 255  # bytes, on every common file system
 
 
@@ -43,7 +44,7 @@ def require_writable(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     for output in outputs:
         path = file_path(output)
         _require_short_names(path)
-        with _writing(path):
+        with writing(path):
             if path.exists() and not path.is_file():
                 raise Error(f"cannot write {path}: got a device or a pipe, expected a file name")
             if is_among(path, inputs):
@@ -81,7 +82,7 @@ def write_together(writers: Mapping[Path, Writer]) -> None:
     new_folders = {folder for path in writers for folder in path.absolute().parents if not folder.exists()}
     try:
         for path, write in writers.items():
-            with _writing(path):
+            with writing(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with drafts[path].open("xb") as file:
                     write(file)
@@ -106,13 +107,13 @@ def _clean_up(drafts: Iterable[Path], new_folders: Iterable[Path]) -> None:
 def _rename(drafts: Mapping[Path, Path]) -> None:
     """Give each draft that is still there its final name."""
     for path, draft in drafts.items():
-        with _writing(path):
+        with writing(path):
             if draft.exists():
                 draft.replace(path)
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     """Turn an `OSError` into an `Error` that names the file and a fix."""
     try:
         yield
@@ -165,6 +166,17 @@ def read_text(path: Path, expected: str, largest: int) -> str:
         raise Error(f"{path}: {cause.strerror}; expected {expected}") from cause
     except UnicodeError as cause:
         raise Error(f"{path}: got bytes that are not UTF-8, expected {expected}. Save it as UTF-8") from cause
+
+
+def read_json_object(path: Path, expected: str) -> dict[str, Any]:
+    """A file of settings. `expected` says what it should be, for error messages."""
+    try:
+        settings = json.loads(read_text(path, expected, _LARGEST_SETTINGS_BYTES))
+    except (ValueError, RecursionError) as cause:
+        raise Error(f"{path}: got invalid JSON ({one_line(cause)}), expected {expected}. Mend it") from cause
+    if not isinstance(settings, dict):
+        raise Error(f"{path}: got a JSON {type(settings).__name__}, expected {expected}, which is an object")
+    return settings
 
 
 @contextmanager

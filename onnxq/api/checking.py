@@ -1,15 +1,19 @@
 """`onnxq.check`."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import onnxq.report  # noqa: F401  (it makes the result print)
 from onnxq.api.arguments import open_model
+from onnxq.api.folders import is_folder
 from onnxq.checks import findings_of
 from onnxq.checks.build import Shapes, require_fitting, try_build
-from onnxq.data.dims import GivenDims, axis_ranges
+from onnxq.data.dims import GivenDims, axis_ranges, dims_of_each
 from onnxq.errors import Error
+from onnxq.graph.ir import Model
 from onnxq.graph.load import ModelSource
 from onnxq.graph.quantizers import count_layers, model_encodings
+from onnxq.model_folder.layout import onnx_paths
 from onnxq.options.validation import require_choice
 from onnxq.results.findings import CheckResult
 from onnxq.storage.metadata import read_metadata
@@ -25,7 +29,7 @@ def check(
     dim: GivenDims = None,
     gpu: str | None = None,
 ) -> CheckResult:
-    """Check any Q/DQ model against a target's rules: by default the one that onnxq wrote it for, else `tensorrt`.
+    """Check any Q/DQ model, or each in a folder, against a target's rules: by default those it was written for.
 
     With `build`, TensorRT-RTX also builds it for `gpu`, and the result has the kernels that it chose. It builds
     for the shapes that calibration saw, unless `dim` gives a dimension's range or `shapes` an input's one shape.
@@ -35,7 +39,23 @@ def check(
         raise Error(f"--gpu {gpu} names the GPU to build for, and nothing is built. Add --build")
     if dim and not build:
         raise Error("--dim gives the range to build for, and nothing is built. Add --build")
-    source = open_model(model)
+    if not is_folder(model):
+        return _check_one(open_model(model), target, build, shapes, dim, gpu)
+
+    root = Path(str(model))
+    models = {path.relative_to(root).as_posix(): open_model(path) for path in onnx_paths(root)}
+    inputs = {name: {tensor.name for tensor in one.graph.inputs} for name, one in models.items()}
+    unknown = set(shapes or ()).difference(*inputs.values())
+    results = {}
+    for (name, one), own_dim in zip(models.items(), dims_of_each(list(models.values()), dim), strict=True):
+        own_shapes = {key: shape for key, shape in (shapes or {}).items() if key in inputs[name] | unknown}
+        results[name] = _check_one(one, target, build, own_shapes, own_dim, gpu)
+    return CheckResult.of_folder(results)
+
+
+def _check_one(
+    source: Model, target: str | None, build: bool, shapes: Shapes | None, dim: GivenDims, gpu: str | None
+) -> CheckResult:
     declared = axis_ranges(source, dim)
     if both := [name for name, _ in declared if name in (shapes or {})]:
         raise Error(f"got both --shape and --dim for the input {both[0]!r}, expected one of the two")

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from onnxq.api.arguments import OpLibraries, criteria_of, open_model, paths_among
+from onnxq.api.folders import is_folder, judging_flags, open_pair, refuse_for_two_models
 from onnxq.api.results import ComparisonResult
 from onnxq.errors import Error
 from onnxq.evaluation.criteria import Metric
@@ -16,6 +17,7 @@ from onnxq.options.validation import require_choice
 from onnxq.passes.existing import existing_rows
 from onnxq.passes.prepare import for_inspection
 from onnxq.pipeline.compare import run_compare
+from onnxq.pipeline.folder_compare import compare_folders
 from onnxq.report.html import comparison_page
 from onnxq.results.comparison import VERDICTS, Comparison
 from onnxq.results.details import ReportDetails
@@ -45,7 +47,7 @@ def compare(
     provider: str | None = None,
     op_library: OpLibraries = None,
 ) -> ComparisonResult:
-    """Run two models with the same inputs on `data`, and say how far the second is from the first.
+    """Run two models or folders with the same inputs on `data`, and say how far the second is from the first.
 
     With the `runtime` "tensorrt", the second runs as an engine on this machine's GPU.
     A gate that fails, or a verdict under `min_verdict`, raises nothing: see the result's `passed` and `failures`.
@@ -61,8 +63,17 @@ def compare(
         raise Error("--layers reads tensors inside the model, which an engine does not show. Drop it, or --runtime")
     builder = python_builder() if runtime == "tensorrt" else None
     exact_runtime = Runtime.named(provider, op_library)
-    fp32_model = open_model(fp32, "the FP32 model")
-    quantized_model = open_model(quantized, "the quantized model")
+    source, other = open_pair(fp32, quantized)
+    if source is not None:
+        data = source.data_of(data)
+    if source is not None and other is not None and source.encoder is not None:
+        others = {"--layers": layers, "--runtime tensorrt": builder}
+        refuse_for_two_models(others | judging_flags(task, labels, metric, output_mask, judge_output))
+        compared = compare_folders(source, other, data, exact_runtime, gates, min_verdict)
+        return ComparisonResult.of(compared.comparison, partial(_page, fp32, quantized), compared.files)
+
+    fp32_model = open_model(fp32, "the FP32 model") if source is None else source.main
+    quantized_model = open_model(quantized, "the quantized model") if other is None else other.main
     compared = run_compare(
         fp32_model,
         quantized_model,
@@ -78,7 +89,15 @@ def compare(
 
 def _page(fp32: ModelSource, quantized: ModelSource, result: Comparison) -> str:
     """The HTML report. It loads the quantized model again, so that a result holds no model."""
-    model = open_model(quantized, "the quantized model")
-    details = ReportDetails(existing_rows(for_inspection(model)), depth=result.layers)
-    fp32_name = next((path.name for path in paths_among(fp32)), "the FP32 model")
-    return comparison_page(fp32_name, model.name, result, details)
+    if is_folder(quantized):
+        _, folder = open_pair(fp32, quantized)
+        models = [] if folder is None else folder.models
+    else:
+        models = [open_model(quantized, "the quantized model")]
+    rows = [row for model in models for row in existing_rows(for_inspection(model))]
+    names = _name(fp32, "the FP32 model"), _name(quantized, "the quantized model")
+    return comparison_page(*names, result, ReportDetails(rows, depth=result.layers))
+
+
+def _name(source: ModelSource, label: str) -> str:
+    return next((path.name or path.resolve().name for path in paths_among(source)), label)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from onnxq.api.arguments import OpLibraries, criteria_of, open_model, paths_among, read_scales, recipe_of
+from onnxq.api.folders import QuantizedFolder, judging_flags, open_folder, refuse_for_two_models
 from onnxq.api.results import Quantized, SensitivityResult
 from onnxq.data.dims import GivenDims
 from onnxq.data.options import Data
@@ -17,6 +18,7 @@ from onnxq.options.recipe import Recipe
 from onnxq.options.validation import require_choice
 from onnxq.pipeline import quantize as quantize_job
 from onnxq.pipeline import sensitivity as sensitivity_job
+from onnxq.pipeline.folder_quantize import quantize_folder
 from onnxq.pipeline.plan import describe_plan
 from onnxq.pipeline.request import Request
 from onnxq.report.html import sensitivity_page
@@ -56,7 +58,7 @@ def quantize(
     op_library: OpLibraries = None,
     scheduler: str | None = None,
 ) -> Quantized:
-    """Quantize a model, given as a path or a ModelProto, which is left as it is.
+    """Quantize a model, given as a file, a folder or a ModelProto, which is left as it is.
 
     With a budget (`min_score` and the next four), the least compute that meets it stays in float. With `tune`, so
     does what measures slower when quantized on this machine, in `runtime`. `dim` gives ranges to build for, as
@@ -74,9 +76,17 @@ def quantize(
     if runtime is not None and not tune:
         raise Error(f"--runtime {runtime} names what --tune times. Add --tune, or judge with `onnxq compare --runtime`")
     builder = python_builder() if runtime == "tensorrt" else None
+    recipe = recipe_of(recipe, output_mask, judge_output)
+    folder = open_folder(model)
+    if folder is not None and folder.encoder is not None:
+        saved = {"--stats": stats, "--scales": scales, "--tune": tune, "--scheduler": scheduler}
+        budgets = {"--min-score": min_score, "--min-agreement": min_agreement}
+        judging = judging_flags(task, labels, metric, recipe.output_mask, recipe.judge_output)
+        refuse_for_two_models(saved | budgets | judging)
+
     request = Request(
-        model=open_model(model),
-        recipe=recipe_of(recipe, output_mask, judge_output),
+        model=open_model(model) if folder is None else folder.main,
+        recipe=recipe,
         data=_with_dim(data, dim),
         eval_data=_with_dim(eval_data, dim),
         dim=dim,
@@ -88,7 +98,11 @@ def quantize(
         tune=tune,
     )
     with open_executor(Runtime.named(provider, op_library), scheduler) as executor:
-        outcome = quantize_job.quantize(replace(request, executor=executor))
+        request = replace(request, executor=executor)
+        if folder is not None:
+            written = quantize_folder(folder, request)
+            return QuantizedFolder(written, folder.layout, [*written.main.files_read, *paths_among(stats, scales)])
+        outcome = quantize_job.quantize(request)
     return Quantized(outcome, [*outcome.files_read, *paths_among(stats, scales)])
 
 

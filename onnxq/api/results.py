@@ -42,6 +42,7 @@ class Quantized(Printed):
     def __init__(self, outcome: Outcome, files_read: Sequence[Path]) -> None:
         self._details = outcome.details
         self._model = outcome.model
+        self._title = outcome.model.name
         self.files_read = list(files_read)
         """The files that `save` neither replaces nor removes."""
         self.table: dict[str, Any] = outcome.table.to_json()
@@ -65,7 +66,7 @@ class Quantized(Printed):
 
     def to_html(self, path: PathLike | None = None) -> str:
         """The report. With `path`, it is also written there."""
-        page = quantization_page(self._model.name, self.summary, self._details())
+        page = quantization_page(self._title, self.summary, self._details())
         return _written(page, path, self.files_read)
 
     def save(self, path: PathLike, *, json: PathLike | None = None, html: PathLike | None = None) -> SavedFiles:

@@ -5,7 +5,7 @@ import click
 COMMON = "Common options"
 GROUPS = {
     "Samples": "--max-samples --batch-size --state --dim",
-    "Images": "--preprocess --size --mean --std --bgr",
+    "Images and audio": "--preprocessor --preprocess --size --mean --std --bgr",
     "Text": "--tokenizer --column --max-tokens",
     "Judging the result": "--task --metric --judge-output --eval-data --labels --output-mask",
     "Limits to keep": "--min-verdict --min-score --min-metric --min-sqnr --min-agreement --max-drop",

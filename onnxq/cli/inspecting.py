@@ -39,7 +39,8 @@ def compare(fp32: Path, quantized: Path, json_path: Path | None, html_path: Path
     data = shared.required_data(options, "eval_data" if options["eval_data"] else "data")
     judging = ("task", "metric", "judge_output", "labels", "output_mask", "min_verdict")
     given = shared.picked(options, *judging, *shared.GATES, "runtime", "provider", "op_library")
-    page_shows_layers = html_path is not None and options["runtime"] == "onnxruntime"  # an engine hides them
+    # An engine hides its layers, and generation has too many steps to follow them.
+    page_shows_layers = html_path is not None and options["runtime"] == "onnxruntime" and not _has_encoder(fp32)
     result = onnxq.compare(fp32, quantized, data, layers=options["layers"] or page_shows_layers, **given)
     pages = {} if html_path is None else {html_path: result.to_html()}
     _report(result, comparison_text(result, options["layers"]), json_path, pages)
@@ -113,6 +114,12 @@ def sensitivity(model: Path, json_path: Path | None, html_path: Path | None, **o
     result = onnxq.sensitivity(model, recipe=shared.recipe_of(options), **shared.job_arguments(options, "rank_by"))
     pages = {} if html_path is None else {html_path: result.to_html()}
     _report(result, str(result), json_path, pages)
+
+
+def _has_encoder(model: Path) -> bool:
+    from onnxq.model_folder.layout import source_layout
+
+    return model.is_dir() and source_layout(model).encoder is not None
 
 
 def _named_shape(text: str) -> tuple[str, list[int]]:

@@ -1,7 +1,7 @@
 """Groups of options that several commands share, and the API's objects that they stand for."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,7 @@ data_options = _group(
     click.option("--mean", type=Numbers(float, "M|R,G,B"), help="Taken from images, in units of 0 to 1."),
     click.option("--std", type=Numbers(float, "S|R,G,B"), help="Images are then divided by it."),
     click.option("--bgr", is_flag=True, help="Give images to the model as BGR."),
+    click.option("--preprocessor", type=FILE, help="A preprocessor_config.json, for images or clips."),
     click.option("--tokenizer", type=FILE, help="A tokenizer.json, for a file of texts."),
     click.option("--column", metavar="NAME", multiple=True, help="The column of texts. Twice, it gives pairs."),
     click.option("--max-tokens", type=int, metavar="N", help="Longer texts are cut. [the model's limit, or 512]"),
@@ -185,22 +186,32 @@ def require_outputs(options: Options, outputs: Iterable[Path | None], *models: P
         require_writable(paths, _files_read(options, models))
 
 
-def _files_read(options: Options, models: Iterable[Path]) -> list[Path]:
+def _files_read(options: Options, models: Sequence[Path]) -> list[Path]:
     from onnxq.data.sources import open_source
     from onnxq.evaluation.user_metric import script_of
     from onnxq.graph.load import model_files
 
+    folders = [model for model in models if model.is_dir()]
     named = [options.get(key) for key in ("labels", "stats", "scales", "recipe")]
     files = [path for path in (*named, *options.get("op_library", ())) if path is not None]
     if options.get("metric"):
         script, _ = script_of(options["metric"])
         files.append(script)
     for data in filter(None, (data_of(options, key) for key in ("data", "eval_data"))):
-        if data.tokenizer is None:
-            files += open_source(data, [], files).files
-        else:
+        if data.tokenizer is not None:
             files += [Path(data.source), Path(data.tokenizer)]
-    return files + [path for model in models for path in model_files(model)]
+        elif folders:  # only their settings say how the data is read
+            files += _files_at(Path(data.source))
+        else:
+            files += open_source(data, [], files).files
+    files += [path for folder in folders for path in _files_at(folder)]
+    return files + [path for model in models if model not in folders for path in model_files(model)]
+
+
+def _files_at(path: Path) -> list[Path]:
+    from onnxq.data.folders import Folder
+
+    return Folder(path).files if path.is_dir() else [path]
 
 
 def job_arguments(options: Options, *names: str) -> Options:

@@ -17,7 +17,7 @@ from onnxq.speed import JUDGING_RUNTIMES
 @click.command(cls=GroupedCommand)
 @click.argument("model", type=shared.FILE)
 @click.option(
-    "-o", "--output", "place", metavar="PATH", help="A file, or a folder. [NAME.FORMAT.onnx, beside the model]"
+    "-o", "--output", "place", metavar="PATH", help="A file, or a folder. [NAME.FORMAT.onnx, or FOLDER.FORMAT]"
 )
 @shared.data_options
 @shared.stats_option
@@ -32,23 +32,31 @@ from onnxq.speed import JUDGING_RUNTIMES
 @shared.html_option
 @click.option("--verbose", is_flag=True, help="Also print the float layers, the refinement and each output's error.")
 def quantize(model: Path, place: str | None, json_path: Path | None, html_path: Path | None, **options: Any) -> None:
-    """Write a quantized model and its scale table. It is INT8 unless --format says otherwise.
+    """Write a quantized model and its scale table. MODEL is a file, or a folder from Optimum or the Hub.
 
     With a budget, such as --min-score or --min-sqnr, the least compute that meets it stays in float. A bad verdict
     gives exit status 1, and the files are still written.
     """
     from onnxq.api.arguments import paths_among
+    from onnxq.api.folders import is_folder
+    from onnxq.model_folder.saving import default_output, require_place
     from onnxq.report.summary import summary_text
 
     def output_for(layer_format: str) -> Path:
+        if is_folder(model):
+            return Path(place) if place else default_output(model, layer_format)
         default = beside(model, f".{layer_format}.onnx")
         return file_path(place, default.name) if place else default
 
     recipe = shared.recipe_of(options)
     output = output_for(recipe.format or Settings.format)
-    writes_recipe = options["tune"] or any(options[gate] is not None for gate in shared.GATES)
-    extras = [beside(output, ".scales.json"), beside(output, ".recipe.toml") if writes_recipe else None]
-    shared.require_outputs(options, [output, *extras, json_path, html_path], model)
+    if is_folder(model):
+        require_place(output, model, filter(None, (json_path, html_path)))
+    else:
+        writes_recipe = options["tune"] or any(options[gate] is not None for gate in shared.GATES)
+        extras = [beside(output, ".scales.json"), beside(output, ".recipe.toml") if writes_recipe else None]
+        shared.require_outputs(options, [output, *extras, json_path, html_path], model)
+
     arguments = shared.job_arguments(options, "scales", "dim", "tune", "runtime", "min_verdict", *shared.GATES)
     result = onnxq.quantize(model, recipe=recipe, **arguments)
     result.files_read += paths_among(options["recipe"])

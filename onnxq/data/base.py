@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -15,7 +15,7 @@ from onnxq.data.state import State
 from onnxq.data.stored_array import stored_arrays
 from onnxq.graph.ir import Model, Tensor
 
-Kind = Literal["arrays", "images", "text"]
+Kind = Literal["arrays", "images", "audio", "text"]
 """What the user gave. Arrays may hold images or tokens too, which only their values show: see `guessing`."""
 
 
@@ -37,6 +37,8 @@ class Source:
     """The files that it was told hold no samples."""
     notes: Sequence[str] = ()
     """What was chosen or skipped in reading it."""
+    vocabulary: Mapping[int, str] = field(default_factory=dict)
+    """The tokens that the model's outputs stand for, by their ids, if its settings came with them."""
     cut_texts: int = 0
     """How many of its texts are truncated."""
     unknown_tokens: float = 0.0

@@ -13,7 +13,7 @@ from onnxq.data.batch import RawFeed
 from onnxq.data.fitting import InputValues, axis_name, by_name, input_values, stored_or_array
 from onnxq.data.step import Step
 from onnxq.data.stored_array import block_at
-from onnxq.data.token_inputs import TokenInputs, table_rows
+from onnxq.data.token_inputs import Role, TokenInputs, table_rows
 from onnxq.errors import Error
 from onnxq.graph.ir import Tensor
 from onnxq.graph.shapes import shape_text
@@ -43,6 +43,12 @@ def decoder_inputs(tokens: TokenInputs, inputs: Sequence[Tensor], given: Mapping
 
     roles = {tensor: role for tensor, role in tokens.roles.items() if role != "mask" or not masks_context(tensor)}
     return replace(tokens, roles=roles)
+
+
+def is_about_encoder(tensor: Tensor, role: Role) -> bool:
+    """Whether one of a decoder's token inputs is the mask of the encoder's tokens."""
+    names = [tensor.name, str(_token_axis(tensor))]
+    return role == "mask" and any(map(_ENCODER_WORDS.search, names))
 
 
 def decoding_steps(

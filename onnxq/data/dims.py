@@ -1,7 +1,7 @@
 """`--dim`: the sizes that the user gives to a model's symbolic dimensions."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
@@ -59,10 +59,7 @@ def axis_ranges(model: "Model", given: GivenDims) -> AxisRanges:
             if isinstance(name, str) and name not in ("", "?"):
                 names[tensor.name, axis] = name
     if unknown := [name for name in dims if name not in names.values()]:
-        known = quoted(dict.fromkeys(names.values()), 32)
-        raise Error(
-            f"--dim: got {quoted(unknown)}, expected a symbolic dimension of the model's inputs. It has {known}"
-        )
+        raise _unknown_dims(unknown, dict.fromkeys(names.values()))
 
     ranges = {}
     for place, name in names.items():
@@ -70,6 +67,22 @@ def axis_ranges(model: "Model", given: GivenDims) -> AxisRanges:
         if all(term in dims for term in terms):
             ranges[place] = (sum(dims[term][0] for term in terms), sum(dims[term][1] for term in terms))
     return ranges
+
+
+def dims_of_each(models: Sequence["Model"], given: GivenDims) -> list[dict[str, Range]]:
+    """For each of several models, the dimensions that it has. One that none has is refused."""
+    dims = parse_dims(given)
+    names = [{name for tensor in model.graph.inputs for name in tensor.shape or ()} for model in models]
+    known = {name: None for own in names for name in sorted(own, key=str) if isinstance(name, str)}
+    if unknown := [name for name in dims if name not in known]:
+        raise _unknown_dims(unknown, known)
+    return [{name: ends for name, ends in dims.items() if name in own} for own in names]
+
+
+def _unknown_dims(unknown: Iterable[str], known: Iterable[str]) -> Error:
+    return Error(
+        f"--dim: got {quoted(unknown)}, expected a symbolic dimension of the model's inputs. It has {quoted(known, 32)}"
+    )
 
 
 def with_ranges(shapes: Ends, ranges: AxisRanges) -> Ends:

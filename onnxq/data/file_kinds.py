@@ -5,6 +5,8 @@ from pathlib import Path
 
 SCRIPT = re.compile(r"(?P<path>.+\.py)(?::(?P<function>\w+))?")
 """How the user names a script: FILE.py, or FILE.py:FUNCTION."""
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif", ".avif")
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
 JSON_LINES = (".jsonl", ".ndjson")
 _TEXT = (".txt", ".csv", ".tsv", ".json", *JSON_LINES)
 _POLYGRAPHY_START = re.compile(rb'\s*\[?\s*\{\s*"[^"]*"\s*:\s*\{\s*"(array|polygraphy_class)"')

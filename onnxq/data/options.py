@@ -9,7 +9,7 @@ from onnxq.data.dims import GivenDims, parse_dims
 from onnxq.errors import Error, quoted
 
 PREPROCESSING = ("imagenet", "yolo")
-_LARGEST_IMAGE_SIDE = 16384
+LARGEST_IMAGE_SIDE = 16384
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Data:
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
     bgr: bool = False
+    preprocessor: str | os.PathLike[str] | None = None
+    """A preprocessor_config.json, for a folder of images or of clips."""
     tokenizer: str | os.PathLike[str] | None = None
     """A tokenizer.json. The source is then a file of texts, a list of texts, pairs or rows, or a dict of columns."""
     column: str | Sequence[str] = ()
@@ -61,11 +63,16 @@ class Data:
                 raise Error(f"{option}: got {count!r}, expected a whole number from 1 up")
 
     def _check_image_options(self) -> None:
+        if not isinstance(self.preprocessor, str | os.PathLike | None):
+            found = type(self.preprocessor).__name__
+            raise Error(f"preprocessor: got {found}, expected the path of a preprocessor_config.json")
+        if self.preprocessor is not None and self.has_image_options:
+            raise Error("got --preprocessor beside --preprocess, --size, --mean, --std or --bgr. Give one or the other")
         if self.preprocess not in (None, *PREPROCESSING):
             raise Error(f"preprocess: got {self.preprocess!r}, expected one of {quoted(PREPROCESSING)}")
         sides = as_tuple(self.size)
-        if len(sides) > 2 or not all(isinstance(side, int) and 0 < side <= _LARGEST_IMAGE_SIDE for side in sides):
-            raise Error(f"size: got {self.size!r}, expected a side, or height and width, up to {_LARGEST_IMAGE_SIDE}")
+        if len(sides) > 2 or not all(isinstance(side, int) and 0 < side <= LARGEST_IMAGE_SIDE for side in sides):
+            raise Error(f"size: got {self.size!r}, expected a side, or height and width, up to {LARGEST_IMAGE_SIDE}")
         for option in ("mean", "std"):
             given = getattr(self, option)
             numbers = as_tuple(given)
@@ -80,7 +87,10 @@ class Data:
         columns = as_tuple(self.column)
         if len(columns) > 2 or not all(isinstance(name, str) for name in columns):
             raise Error(f"column: got {self.column!r}, expected the name of one column, or of two for pairs")
-        for flag, value in (("--max-tokens", self.max_tokens), ("--column", columns)):
+
+    def require_tokenizer_for_options(self) -> None:
+        """A model's folder may bring the tokenizer, so this waits until the data is opened."""
+        for flag, value in (("--max-tokens", self.max_tokens), ("--column", self.column)):
             if value and self.tokenizer is None:
                 raise Error(f"{flag} is about text, and got no --tokenizer. Drop it, or give texts and a --tokenizer")
 

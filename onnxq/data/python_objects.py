@@ -11,6 +11,7 @@ from typing import Any
 
 from onnxq.data.base import Source, SourceRequest
 from onnxq.data.batch import RawFeed
+from onnxq.data.disk_cache import DiskCache
 from onnxq.data.file_kinds import SCRIPT
 from onnxq.errors import Error, one_line
 
@@ -21,7 +22,7 @@ def open_python(request: SourceRequest) -> Source | None:
     """The source for a Python object, or for a script."""
     given = request.data.source
     if request.path is None:
-        repeats = _is_one_stack(given) or isinstance(given, list | tuple)
+        repeats = _is_one_stack(given) or isinstance(given, list | tuple | DiskCache)
         return Source(partial(_read_object, given, "the data"), repeats=repeats)
     script = SCRIPT.fullmatch(os.fspath(given))
     if script is None or request.file is None:

@@ -108,6 +108,7 @@ class Samples:
         self.files = source.files
         self.notes = source.notes
         """What was chosen or skipped in reading them."""
+        self.vocabulary = source.vocabulary
         self.cut_texts = source.cut_texts
         self.unknown_tokens = source.unknown_tokens
         self.profile = DataProfile()
@@ -203,6 +204,8 @@ class Samples:
         return partial(_in_order, self._unordered_opener(data), self._order)
 
     def _unordered_opener(self, data: Data) -> Callable[[], "Samples"]:
+        if data.preprocessor:
+            data = replace(data, preprocessor=Path(data.preprocessor).absolute())
         if self._reopen is not None:
             if data.tokenizer:
                 data = replace(data, tokenizer=Path(data.tokenizer).absolute())

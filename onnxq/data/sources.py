@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from onnxq.data.audio.source import open_clips
 from onnxq.data.base import ModelAccess, Source, SourceRequest
 from onnxq.data.file_kinds import holds_text
 from onnxq.data.images.source import open_images
@@ -34,6 +35,7 @@ SOURCES = (
     SourceType(open_texts, "texts in .txt, .csv, .tsv or .jsonl"),
     SourceType(open_python, "a .py script"),
     SourceType(open_test_sets, "a folder of test_data_set_N"),
+    SourceType(open_clips, "a folder of clips"),
     SourceType(open_images, "a folder of images"),
     SourceType(open_numpy_files, ".npy or .npz files"),
     SourceType(open_polygraphy, "Polygraphy's .json files"),
@@ -45,6 +47,7 @@ def open_source(
     data: Data, inputs: Sequence[Tensor], ignored: Sequence[Path], access: ModelAccess | None = None
 ) -> Source:
     """The source for the user's data. `ignored` are files, such as the labels, that may lie in a folder of samples."""
+    data.require_tokenizer_for_options()
     request = SourceRequest(data, inputs, ignored, access)
     for source_type in SOURCES:
         source = source_type.open(request)
@@ -60,7 +63,8 @@ def _notes_on_skipped(request: SourceRequest, source: Source) -> list[str]:
     unread = request.folder.unread(source.files)
     if not unread:
         return []
-    return [f"Read {len(source.files)} file(s) in {printable(request.path)}, and skipped {unread}"]
+    count = len(set(source.files).intersection(request.folder.files))
+    return [f"Read {count} file(s) in {printable(request.path)}, and skipped {unread}"]
 
 
 def _refusal(request: SourceRequest) -> Error:

@@ -3,6 +3,7 @@
 Unlike an `Evaluator`, it keeps none of FP32's outputs: the two models take each batch in turn.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain, islice
@@ -80,7 +81,12 @@ def compare_models(
     return with_layer_counts(replace(errors.result(), layers=watch.result()), quantized)
 
 
-def with_layer_counts(result: Comparison, quantized: Model) -> Comparison:
-    """The result with the number of the model's weighted layers in each format."""
-    counts, weighted = count_layers(quantized)
-    return replace(result, int8_layers=counts.get("int8", 0), weighted_layers=weighted, layer_formats=counts)
+def with_layer_counts(result: Comparison, *quantized: Model) -> Comparison:
+    """The result with the number of these models' weighted layers in each format."""
+    counts: Counter[str] = Counter()
+    weighted = 0
+    for model in quantized:
+        own_counts, own_weighted = count_layers(model)
+        counts.update(own_counts)
+        weighted += own_weighted
+    return replace(result, int8_layers=counts["int8"], weighted_layers=weighted, layer_formats=dict(counts))

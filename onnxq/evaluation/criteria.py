@@ -1,7 +1,7 @@
 """What a model is judged by, and the masking of padding."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +34,18 @@ class Criteria:
     judged_outputs: Sequence[str] = ()
     state: Sequence[str] = ()
     """The outputs that are known to feed the next step."""
+    vocabulary: Mapping[int, str] = field(default_factory=dict)
+    """The tokens that the outputs stand for, by their ids, where the samples' settings name them."""
     gates: Gates = field(default_factory=Gates)
     """The limits in force. Some figures get a bound only where one asks for it."""
 
     def mask_of(self, batch: Batch) -> Array | None:
         return None if self.output_mask is None else batch.feed[self.output_mask]
+
+    def for_samples(self, samples: Samples) -> "Criteria":
+        """With the state and the vocabulary that the samples know of."""
+        state = (*self.state, *samples.state.values())
+        return replace(self, state=state, vocabulary=samples.vocabulary or self.vocabulary)
 
     def only_mask(self) -> "Criteria":
         """Without the task, the labels, the user's metric and the gates."""

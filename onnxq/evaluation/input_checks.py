@@ -52,7 +52,8 @@ def input_warnings(model: Model, samples: Samples, example: Batch, runtime: Runt
         return [f"Every input holds one value throughout: {name!r} is always {value:g}. Give real samples"]
     if profile.used > 1 and len(profile.checksums) == 1:
         return [f"All {profile.used} samples are alike. Give varied ones"]
-    if samples.kind == "images" and floats and data.preprocess is None and data.mean is None and data.std is None:
+    is_unscaled = all(option is None for option in (data.preprocess, data.preprocessor, data.mean, data.std))
+    if samples.kind == "images" and floats and is_unscaled:
         return [
             "The photos went in as values from 0 to 1, as no --preprocess was given. Most models need --preprocess "
             "imagenet or yolo, or --mean and --std. If 0 to 1 is right, give --std 1"

@@ -157,7 +157,7 @@ class Reference(Probe):
             size = len(examples) * sum(values.nbytes for values in examples[0].outputs.values())
             if len(examples) >= _EXAMPLES or size > _MOST_EXAMPLE_BYTES:
                 break
-        return Evidence(self.model, examples[:_EXAMPLES])
+        return Evidence(self.model, examples[:_EXAMPLES], self._criteria.vocabulary)
 
 
 def examples_of(run: ReferenceRun, names: Sequence[str], criteria: Criteria) -> Iterator[tuple[Example, Any]]:

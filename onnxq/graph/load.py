@@ -39,6 +39,8 @@ def load(source: ModelSource, label: str = "the model") -> Model:
     if not isinstance(source, str | os.PathLike):
         raise Error(f"{label}: got {type(source).__name__}, expected a path or an onnx.ModelProto")
     path = Path(source)
+    if os.path.isdir(path):  # noqa: PTH112  (Path's raises for a long name)
+        raise Error(f"{path}: got a folder, which only quantize, compare, bench and check take. Give its .onnx file")
     proto, own_content = _parse(path)
     sidecars = Sidecars(path, str(path))
 
@@ -54,6 +56,11 @@ def load(source: ModelSource, label: str = "the model") -> Model:
         if isinstance(content, mmap.mmap):
             note_mapped(content)
     return model
+
+
+def outline(path: Path) -> onnx.ModelProto:
+    """A file's proto without its large weights."""
+    return _parse(path)[0]
 
 
 def model_files(path: Path) -> list[Path]:

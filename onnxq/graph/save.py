@@ -15,18 +15,20 @@ _ALIGNMENT = 64  # lets readers map the sidecar and use its tensors in place
 _GRAPH_ALLOWANCE = 2**27  # the bytes left in the protobuf for everything but the weights
 
 
-def model_writers(model: Model, path: Path) -> dict[Path, Writer]:
+def model_writers(model: Model, path: Path, *, keeps_sidecar_name: bool = False) -> dict[Path, Writer]:
     """The writers of a model's file, and of a sidecar if the source had one or protobuf is too small."""
     weight_bytes = sum(tensor.values.nbytes for tensor in model.tensors().values() if isinstance(tensor, Constant))
     had_sidecar = len(model.files) > 1
     if had_sidecar or weight_bytes >= PROTOBUF_LIMIT - _GRAPH_ALLOWANCE:
-        return _writers_with_sidecar(model, path)
+        keeps_name = keeps_sidecar_name and len(model.files) == 2
+        return _writers_with_sidecar(
+            model, path, path.with_name(model.files[1].name if keeps_name else f"{path.name}.data")
+        )
     return {path: lambda file: file.writelines(_chunks(model))}
 
 
-def _writers_with_sidecar(model: Model, path: Path) -> dict[Path, Writer]:
+def _writers_with_sidecar(model: Model, path: Path, sidecar_path: Path) -> dict[Path, Writer]:
     proto, arrays = skeleton(model, as_declared=True)
-    sidecar_path = path.with_name(f"{path.name}.data")
     offsets = {}
     end = 0
     for stored in proto.graph.initializer:

@@ -92,9 +92,9 @@ def likely_state(model: Model, inputs: Sequence[Tensor], taken: Collection[str])
 
 def _are_named_alike(given: Tensor, output: Tensor) -> bool:
     """Whether two names pair up, as `mean` and `new_mean` do. Generic ones, as `input_2` and `output_2`, do not."""
-    role = _role(given.name)
+    role = state_role(given.name)
     is_specific = any(map(str.isalpha, role)) and not _GENERIC_WORDS.search(given.name)
-    return role == _role(output.name) and (is_specific or _is_called_state(given))
+    return role == state_role(output.name) and (is_specific or _is_called_state(given))
 
 
 def _is_continued_by(given: Tensor, output: Tensor) -> bool:
@@ -131,7 +131,7 @@ def _source_of(output: Tensor) -> Tensor | None:
     return None if start is None else _unmoved(start)
 
 
-def _role(name: str) -> str:
+def state_role(name: str) -> str:
     """What is left of a name without the words that tell an input from its output: `past.0.key` gives `0key`."""
     return _DIRECTION_WORDS.sub("", name).lower()
 

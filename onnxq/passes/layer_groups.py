@@ -1,4 +1,4 @@
-"""The layers that can only be quantized together, because they share a quantizer or a fused kernel."""
+"""The layers that can only be quantized together, because they share a quantizer, a fused kernel or a weight."""
 
 from collections import deque
 from collections.abc import Container
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from onnxq.graph.ir import Node
 from onnxq.graph.layers import as_layer
+from onnxq.graph.twins import twin_layers
 from onnxq.passes.candidate import PlannedModel
 from onnxq.passes.plan import Plan, PlannedLayer, Site
 from onnxq.targets import target_named
@@ -41,6 +42,9 @@ def layer_groups(planned: PlannedModel) -> list[LayerGroup]:
     for layer in layers:
         partners, _ = formats[layer.format].fused_with(as_layer(nodes[layer.name]))
         _join([node.name for node in partners], group_of)
+
+    for twins in twin_layers(planned.model):
+        _join([layer.node.name for layer in twins], group_of)
 
     for name, sites in plan.sites.items():
         for site in sites:

@@ -30,7 +30,7 @@ def assess(model: Model, settings: Settings, cut: Cut, judges: Judges | None, re
     runtime = request.executor.runtime
     if judges is None:
         return Assessment(plain_session_warnings(model, [], runtime))
-    speed = measure_speed(model, settings, judges, request.tune, request.builder)
+    speed = None if request.is_part else measure_speed(model, settings, judges, request.tune, request.builder)
     comparison = judges.judge(model, cut.ops)
     comparison = with_least_verdict(with_layer_counts(comparison, model), request.min_verdict, request.gates)
     warnings = plain_session_warnings(model, judges.evaluator.runs, runtime)

@@ -19,7 +19,7 @@ from onnxq.speed.stopwatch import Stopwatch
 from onnxq.storage.metadata import read_metadata
 from onnxq.targets import TARGETS, target_named
 
-_SECONDS = 5.0
+SECONDS = 5.0
 
 
 def run_bench(
@@ -38,22 +38,26 @@ def run_bench(
         speed = _time_sessions(fp32_cut, quantized_cut, batches, runtime)
     else:
         speed = time_engines(fp32_cut, quantized_cut, samples, batches, runtime, builder)
-    return replace(speed, warnings=[*speed.warnings, *samples.notes], failures=_failures(speed, min_speedup))
+    return replace(speed, warnings=[*speed.warnings, *samples.notes], failures=speed_failures(speed, min_speedup))
 
 
 def _time_sessions(fp32: Cut, quantized: Cut, batches: Sequence[Batch], runtime: Runtime) -> Speed:
-    speed = Stopwatch(runnable(fp32.front), batches, runtime).speed(runnable(quantized.front), _SECONDS)
-    warnings = list(fp32.warnings)
-    target = read_metadata(quantized.front).get("target")
-    if target in TARGETS and target_named(target).is_tensorrt and "tensorrt" not in runtime.provider.lower():
-        warnings.append(
-            "this file is for TensorRT, and its time here says nothing about an engine's. "
-            "Use --runtime tensorrt or trtexec, or quantize with --target onnxruntime"
-        )
-    return replace(speed, warnings=warnings)
+    speed = Stopwatch(runnable(fp32.front), batches, runtime).speed(runnable(quantized.front), SECONDS)
+    return replace(speed, warnings=[*fp32.warnings, *warnings_on_target(quantized.front, runtime)])
 
 
-def _failures(speed: Speed, min_speedup: float | None) -> list[str]:
+def warnings_on_target(quantized: Model, runtime: Runtime) -> list[str]:
+    """A warning if a file for TensorRT is timed in onnxruntime."""
+    target = read_metadata(quantized).get("target")
+    if target not in TARGETS or not target_named(target).is_tensorrt or "tensorrt" in runtime.provider.lower():
+        return []
+    return [
+        "this file is for TensorRT, and its time here says nothing about an engine's. "
+        "Use --runtime tensorrt or trtexec, or quantize with --target onnxruntime"
+    ]
+
+
+def speed_failures(speed: Speed, min_speedup: float | None) -> list[str]:
     if min_speedup is None or speed.speedup_low >= min_speedup:
         return []
     figures = f"the speed-up is {speed.speedup:.2f}x, and may be as low as {speed.speedup_low:.2f}"

@@ -59,7 +59,7 @@ def run_compare(
     builds = builder is not None
     samples = open_samples(data, fp32, runtime, may_overflow or builds, criteria.label_files, builds=builds)
     mask = criteria.output_mask or samples.mask
-    criteria = replace(criteria, output_mask=mask, state=tuple(samples.state.values()))
+    criteria = replace(criteria, output_mask=mask).for_samples(samples)
     example = samples.peek(1)[0]
 
     # Measure.

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from onnxq.data.batch import Batch
 from onnxq.data.samples import Samples, Selection, spread
-from onnxq.evaluation.criteria import Criteria
 from onnxq.evaluation.evaluator import Evaluator
 from onnxq.graph.ir import Model
 from onnxq.graph.spill import spill_weights
@@ -126,7 +125,7 @@ def split_data(source: Model, settings: Settings, request: Request, needs_held_o
     if samples is not None:
         if sets_aside:
             samples.sort_by_content()
-        criteria = _with_state_of(samples, criteria)
+        criteria = criteria.for_samples(samples)
         judged, selection = _set_aside(samples) if sets_aside else _judged_in_place(samples)
         calibration = CalibrationData(samples, selection, request.executor)
         if is_refined or evaluation is None:
@@ -136,7 +135,7 @@ def split_data(source: Model, settings: Settings, request: Request, needs_held_o
             judging = Evaluator.of(source, judged, runtime, own_criteria, origin)
             own_data = judging.only_sqnr()
     if evaluation is not None:
-        criteria = _with_state_of(evaluation, criteria)
+        criteria = criteria.for_samples(evaluation)
         judging = Evaluator.of(source, evaluation, runtime, criteria, "evaluation")
         criteria.require_label_count(evaluation)
     return DataSplit(
@@ -149,10 +148,6 @@ def split_data(source: Model, settings: Settings, request: Request, needs_held_o
         executor=request.executor,
         files=[*label_files, *(path for one in opened for path in one.files)],
     )
-
-
-def _with_state_of(samples: Samples, criteria: Criteria) -> Criteria:
-    return replace(criteria, state=(*criteria.state, *samples.state.values()))
 
 
 def _set_aside(samples: Samples) -> tuple[Iterable[Batch], Selection]:

@@ -7,11 +7,13 @@ from onnxq.checks import findings_of
 from onnxq.data.dims import axis_ranges
 from onnxq.data.profile import DataProfile
 from onnxq.errors import Error
+from onnxq.graph.body_constants import body_constants
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import LAYER_OPS
 from onnxq.graph.per_token import biased_result
 from onnxq.graph.recurrent import shield_recurrent_ops
 from onnxq.graph.shapes import clear_conflicting_axis_names
+from onnxq.graph.twins import share_equal_constants
 from onnxq.passes.barriers import add_barriers
 from onnxq.passes.boundary import Cut
 from onnxq.passes.candidate import Candidate
@@ -99,6 +101,8 @@ class Finisher:
             # In the other formats, an excluded node is part of the remainder.
             excluded = candidate.plan.excluded if settings.format == "fp16" else ()
             convert_to_half(model, self.remainder.magnitudes, {*excluded, *self.remainder.too_coarse})
+        # onnxruntime fuses weights in blocks only if their own branch holds them.
+        share_equal_constants(model, kept_apart=() if target.is_tensorrt else body_constants(model))
         add_barriers(model)
         if target.is_tensorrt:
             shield_recurrent_ops(model)

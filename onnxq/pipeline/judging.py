@@ -131,8 +131,8 @@ def judges_for(split: DataSplit, gates: Gates, multiply_adds: Mapping[str, float
 
 
 def _with_stress(evaluator: Evaluator, split: DataSplit) -> Evaluator:
-    """With the made-up samples that the lower bound on SQNR needs. Images are bounded, and steps cannot be mixed."""
-    if any(samples.kind == "images" or samples.state for samples in split.all_samples):
+    """With the made-up samples that the lower bound on SQNR needs. Media are bounded, and steps cannot be mixed."""
+    if any(samples.kind in ("images", "audio") or samples.state for samples in split.all_samples):
         return evaluator
     if split.can_reread and split.evaluation is None:
         batches = split.spread_batches(_MOST_STRESSED_RUNS)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from onnxq.data.dims import AxisRanges
 from onnxq.graph.ir import Model
 from onnxq.options.recipe import Recipe
 from onnxq.options.resolve import resolve
@@ -38,6 +39,8 @@ class Outcome:
     details: Callable[[], ReportDetails]
     """Measures what only the HTML report shows."""
     files_read: list[Path]
+    declared: AxisRanges
+    """The ranges of `--dim`."""
 
 
 def quantize(request: Request) -> Outcome:
@@ -81,4 +84,5 @@ def quantize(request: Request) -> Outcome:
         recipe=rebuilding_recipe(prepared.model, chosen, split.sets_aside) if was_searched else None,
         details=partial(report_details, prepared, candidate, finished, judges, ranking, summary),
         files_read=[*cut.front.files, *split.files],
+        declared=finished.profile.declared,
     )

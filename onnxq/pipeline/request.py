@@ -33,6 +33,8 @@ class Request:
     tune: bool = False
     builder: Builder | None = None
     """What builds the engines that tuning times. With none, it times onnxruntime's CPU provider."""
+    is_part: bool = False
+    """Whether the model is an encoder or a decoder, whose speed is measured with the other's."""
     executor: Executor = field(default_factory=Executor)
 
     @property

@@ -65,7 +65,7 @@ class Measurements:
         sections = sections_that_fit(planned) if self.data.executor.task_count == 1 else None
         if sections is None:
             measured = self.data.run_pass(partial(collect_for_refinement, planned.model, planned.plan, request))
-            yield planned, make_room(frame_values, measured, request.layouts)
+            yield planned, make_room(frame_values, measured.pool_twins(planned.model), request.layouts)
             return
 
         crossing = CrossingTensors(self.data.batches())
@@ -77,7 +77,7 @@ class Measurements:
             keep = crossing.writer(sections.read_after(index))
             measured = collect_for_refinement(model, plan, request, inputs, runtime, keep)
             crossing.keep_only({*sections.read_after(index), self._mask or ""})
-            yield replace(planned, plan=plan), make_room(frame_values, measured, request.layouts)
+            yield replace(planned, plan=plan), make_room(frame_values, measured.pool_twins(model), request.layouts)
             del measured
 
     def _first_pass(self, planned: PlannedModel) -> RefinementStatistics:
@@ -95,6 +95,7 @@ class Measurements:
         )
         measured = self.data.run_pass(partial(collect_for_refinement, planned.model, planned.plan, request))
 
+        measured.pool_twins(planned.model)
         # This pass decides, for all of them, whether the ranges get room for a black frame.
         if planned.plan.sites:
             self._black_frame = black_frame(next(self._evaluator.batches()), self.data.samples)

@@ -13,6 +13,8 @@ _MOST_FINDINGS = 10  # of one rule
 @text_of.register(CheckResult)
 def check_text(result: CheckResult) -> str:
     """What `check` prints."""
+    if result.parts:
+        return "\n\n".join(f"{printable(name)}:\n{check_text(part)}" for name, part in result.parts.items())
     lines = _finding_lines(result.findings)
     if result.kernels is not None:
         lines += _kernel_lines(result.kernels)

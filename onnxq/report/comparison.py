@@ -12,6 +12,7 @@ from onnxq.report.wording import (
     comparison_warnings,
     counted_errors,
     decibels,
+    differing_texts,
     input_ranges,
     left_over_note,
     padding_note,
@@ -52,6 +53,7 @@ def verdict_lines(result: Comparison, judged_on: str | None) -> list[str]:
     if task is not None:
         lines.append(f"Score ({task.name}): {task.score:.1f}% {task.measure}")
         lines.append(f"  {score_details(task, judged_on)}")
+        lines += [f"  {line}" for line in differing_texts(task)]
     top1 = result.accuracy
     if top1 is not None:
         change = 0.0 - top1.drop  # negating would print no change as -0.00

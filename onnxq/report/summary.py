@@ -40,6 +40,7 @@ def summary_text(summary: Summary, saved: SavedFiles | None = None, *, verbose: 
         lines.append("")
 
     lines += _share_lines(summary)
+    lines += _part_lines(summary)
     lines += _speed_lines(summary)
     if verbose:
         lines += _float_lines(summary)
@@ -82,6 +83,17 @@ def _share_lines(summary: Summary) -> list[str]:
         if total_multiply_adds(summary.layers):
             line += f", {summary.shares.get(name, 0):.1f}% of multiply-adds"
         lines.append(line)
+    return lines
+
+
+def _part_lines(summary: Summary) -> list[str]:
+    """A line for the encoder and one for the decoder, which shows where the error is from."""
+    lines = []
+    for name, part in summary.parts.items():
+        line = f"  {name}: {layer_counts(part.layers, part.format)}"
+        if part.comparison is not None:
+            line += f"; {decibels(part.comparison.sqnr_db)} dB on FP32's inputs"
+        lines.append(printable(line))
     return lines
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from tqdm import tqdm
@@ -17,6 +18,7 @@ _SAMPLES_BY_ORIGIN = {
     "calibration": "samples that also calibrated, so this may be optimistic",
 }
 _MOST_SHAPE_WARNINGS = 6
+_LONGEST_TEXT = 100
 SLOWER_WARNING = "the quantized model is slower than FP32 on this machine. --tune leaves the slower layers in float"
 SQNR_LEGEND = (
     "SQNR is signal over noise: 20 dB is an error of 10% of the output's spread, and 40 dB of 1%. "
@@ -79,6 +81,16 @@ def score_details(task: TaskScore, judged_on: str | None) -> str:
     samples = samples_text(task.samples, task.origin or judged_on)
     interval = f"very likely {task.low:.1f} to {task.high:.1f}%, from {samples}"
     return f"{task.remark}; {interval}" if task.remark else interval
+
+
+def differing_texts(task: TaskScore) -> list[str]:
+    """A line for each of two texts that differ, from a little before their first difference."""
+    if not task.differing:
+        return []
+    alike = sum(1 for _ in takewhile(bool, map(str.__eq__, *task.differing)))
+    start = max(alike - _LONGEST_TEXT // 2, 0)
+    excerpts = [text[start : start + _LONGEST_TEXT] for text in task.differing]
+    return [f"{label} {text!r}" for label, text in zip(("FP32:     ", "quantized:"), excerpts, strict=True)]
 
 
 def speed_line(speed: Speed) -> str:

@@ -72,6 +72,8 @@ class TaskScore:
     """The outputs that the score is made from. Any other is judged by its SQNR."""
     origin: str | None = None
     """Where its samples are from, if they are not the comparison's."""
+    differing: list[str] = field(default_factory=list)
+    """For a task that gives texts: FP32's and the other model's, for the sample in which they differ most."""
 
     @property
     def is_vague(self) -> bool:

@@ -1,5 +1,6 @@
 """What a check reports."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -50,6 +51,25 @@ class CheckResult(Printed):
     """The weighted layers in each format."""
     hardware: list[str] = field(default_factory=list)
     """The GPUs that those formats need, as sentences."""
+    parts: dict[str, "CheckResult"] = field(default_factory=dict)
+    """For a folder with several models: the result of each, by its file."""
+
+    @staticmethod
+    def of_folder(parts: dict[str, "CheckResult"]) -> "CheckResult":
+        results = list(parts.values())
+        if len(results) == 1:
+            return results[0]
+        counts = sum((Counter(result.layer_formats) for result in results), Counter[str]())
+        return CheckResult(
+            results[0].target,
+            findings=[finding for result in results for finding in result.findings],
+            int8_layers=counts["int8"],
+            weighted_layers=sum(result.weighted_layers for result in results),
+            built=None if results[0].built is None else all(result.built for result in results),
+            layer_formats=dict(counts),
+            hardware=list(dict.fromkeys(line for result in results for line in result.hardware)),
+            parts=parts,
+        )
 
     @property
     def passed(self) -> bool:

@@ -130,6 +130,8 @@ class Summary(Printed):
     """The GPUs that its formats need, as sentences."""
     too_coarse_for_fp16: list[str] = field(default_factory=list)
     """The nodes that stay FP32, because FP16 measured too inaccurate in them."""
+    parts: dict[str, "Summary"] = field(default_factory=dict)
+    """For a folder with an encoder and a decoder: the summary of each alone, by its file."""
 
     @property
     def passed(self) -> bool:

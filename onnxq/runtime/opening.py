@@ -44,6 +44,9 @@ def open_samples(
         raise Error(
             "data: got --preprocess, --size, --mean, --std or --bgr, expected those only with a folder of images"
         )
+    if data.preprocessor is not None and source.kind not in ("images", "audio"):
+        raise Error("data: got --preprocessor, expected it only with a folder of images or of clips. Drop it")
+
     reopen = None
     if needs_whole_model or state.pairs:
         reopen = partial(open_samples, model=model, runtime=runtime, repeated=False, ignored=ignored)

@@ -8,16 +8,18 @@ import numpy as np
 
 from onnxq.data.base import Source, SourceRequest
 from onnxq.data.batch import RawFeed
+from onnxq.data.file_kinds import IMAGE_SUFFIXES
 from onnxq.data.images.files import ImageFiles
 from onnxq.data.images.resizing import resized
+from onnxq.data.images.steps import ImageSteps
 from onnxq.data.options import Data, as_tuple
+from onnxq.data.preprocessor import Preprocessor, input_for, unpadded_feed
 from onnxq.data.stored_array import NUMPY_SUFFIXES, StoredArray
-from onnxq.errors import Error, quoted
+from onnxq.errors import Error
 from onnxq.graph.ir import Tensor
 from onnxq.graph.shapes import shape_text
 from onnxq.numerics.arrays import Array
 
-_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif", ".avif")
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
 # The axis of the channels, counted from the end.
@@ -27,20 +29,33 @@ _CHANNELS_LAST = -1
 
 def open_images(request: SourceRequest) -> Source | None:
     """The source for a folder that has images. If it has arrays too, an option for images must settle the choice."""
-    paths = request.folder_files_with(_SUFFIXES)
+    paths = request.folder_files_with(IMAGE_SUFFIXES)
     if not paths:
         return None
     arrays = request.folder_files_with(NUMPY_SUFFIXES)
-    if arrays and not request.data.has_image_options:
+    if arrays and not request.data.has_image_options and request.data.preprocessor is None:
         raise Error(
             f"{request.path}: got both arrays ({arrays[0].name}) and images ({paths[0].name}), expected one kind"
         )
+    if request.data.preprocessor is not None:
+        preprocessor = Preprocessor(Path(request.data.preprocessor))
+        feeds = partial(_preprocessed, paths, ImageSteps.of(preprocessor), request.inputs)
+        return Source(feeds, repeats=True, kind="images", files=[*paths, preprocessor.path])
     return Source(partial(_read_images, paths, request.data, request.inputs), repeats=True, kind="images", files=paths)
+
+
+def _preprocessed(paths: Sequence[Path], steps: ImageSteps, inputs: Sequence[Tensor]) -> Iterator[RawFeed]:
+    tensor = input_for("images", inputs)
+    channel_axis = _channel_axis(tensor)
+    files = ImageFiles(paths, "RGB")
+    for path in paths:
+        values = np.moveaxis(steps.pixels(files.read(path), str(path)), -1, channel_axis)[None]
+        yield RawFeed(unpadded_feed(inputs, tensor, values), str(path))
 
 
 def _read_images(paths: Sequence[Path], data: Data, inputs: Sequence[Tensor]) -> Iterator[RawFeed]:
     """A raw feed for each image, resized and normalized for the model's one input."""
-    tensor = _only_input(inputs)
+    tensor = input_for("images", inputs)
     channel_axis = _channel_axis(tensor)
     channels = tensor.dim(channel_axis) or 3
     height, width = _size(tensor, channel_axis, data)
@@ -64,7 +79,7 @@ def _read_images(paths: Sequence[Path], data: Data, inputs: Sequence[Tensor]) ->
     dtype = np.uint8 if takes_bytes else np.float32
     for path in paths:
         image = _Undecoded(partial(decode, path), shape, dtype)
-        yield RawFeed({tensor.name: image}, str(path))
+        yield RawFeed(unpadded_feed(inputs, tensor, image), str(path))
 
 
 class _Undecoded(StoredArray):
@@ -80,15 +95,6 @@ class _Undecoded(StoredArray):
 
     def whole(self) -> Array:
         return self._decode()
-
-
-def _only_input(inputs: Sequence[Tensor]) -> Tensor:
-    if len(inputs) != 1:
-        raise Error(
-            f"data: got images, which fill one input; the model has {quoted(tensor.name for tensor in inputs)}. "
-            "Give .npz files or a script that fill them all"
-        )
-    return inputs[0]
 
 
 def _channel_axis(tensor: Tensor) -> int:

@@ -50,6 +50,10 @@ class Encoder:
             fix = "Raise --max-tokens, or mend that text" if "Truncation" in str(cause) else "Mend that text"
             raise Error(f"{origin}: got a text that the tokenizer refuses ({one_line(cause)}). {fix}") from None
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text, without the special tokens."""
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=True)).strip()
+
     def id_of(self, token: Any) -> int | None:
         return self._tokenizer.token_to_id(token) if isinstance(token, str) else None
 

@@ -3,12 +3,16 @@
 from onnxq.errors import Error
 from onnxq.evaluation.tasks.base import Evidence, Task
 from onnxq.evaluation.tasks.classify import Classify
+from onnxq.evaluation.tasks.ctc import Ctc
 from onnxq.evaluation.tasks.detect import Detect
 from onnxq.evaluation.tasks.embed import Embed
+from onnxq.evaluation.tasks.generate import Generate
 from onnxq.evaluation.tasks.language import Language
+from onnxq.evaluation.tasks.rank import Rank
 from onnxq.evaluation.tasks.segment import Segment
+from onnxq.evaluation.tasks.span import Span
 
-TASKS: tuple[type[Task], ...] = (Detect, Language, Segment, Classify, Embed)
+TASKS: tuple[type[Task], ...] = (Detect, Language, Span, Ctc, Segment, Classify, Rank, Embed, Generate)
 """`auto` takes the first that is certain."""
 _MOST_LISTED_OUTPUTS = 8
 

@@ -2,15 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 from typing_extensions import Self
 
 from onnxq.data.guessing import possible_masks
-from onnxq.graph.ir import Model, Node, Tensor
-from onnxq.graph.layers import REARRANGING_OPS, is_constant
+from onnxq.graph.ir import Model, Node, Tensor, upstream_of
+from onnxq.graph.layers import REARRANGING_OPS, RESHAPES, is_constant
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.intervals import Interval
 from onnxq.results.comparison import TaskScore
@@ -43,6 +43,7 @@ class Evidence:
 
     model: Model
     examples: Sequence[Example]
+    vocabulary: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def outputs(self) -> Mapping[str, Array]:
@@ -52,15 +53,40 @@ class Evidence:
     def values(self, name: str) -> list[Array]:
         return [example.outputs[name] for example in self.examples]
 
+    def ids_input(self) -> str | None:
+        """The matrix of integers that indexes the largest table, or else the one with the largest value."""
+        feed = self.examples[0].feed
+        tables = self.table_sizes()
+        arrays = {name: values for name, values in feed.items() if isinstance(values, np.ndarray)}
+        integers = [name for name, values in arrays.items() if values.dtype.kind == "i" and values.ndim == 2]
+        return max(integers, key=lambda name: (tables.get(name, 0), feed[name].max(initial=0)), default=None)
+
+    def table_sizes(self) -> dict[str, int]:
+        """For each input that indexes a constant table, the rows of that table."""
+        sizes = {}
+        for node in self.model.nodes():
+            if node.kind == "Gather" and (table := node.constant(0)) is not None and table.ndim == 2:
+                ids = upstream_of(node.inputs[1], (*RESHAPES, "Cast"))
+                sizes[ids.name] = len(table)
+        return sizes
+
     def mask_covering(self, output: str) -> str | None:
-        """The input that looks like the mask of an output's tokens. Token types are 0s and 1s too, with fewer 1s."""
+        """The input that looks like the mask of an output's tokens."""
         if self.outputs[output].ndim != 3:
             return None
+        return self._mask_for([values.shape[1] for values in self.values(output)])
+
+    def mask_of_tokens(self, ids: str) -> str | None:
+        """The input that looks like the mask of an input's tokens."""
+        return self._mask_for([example.feed[ids].shape[1] for example in self.examples])
+
+    def _mask_for(self, lengths: Sequence[int]) -> str | None:
+        """Token types are 0s and 1s too, with fewer 1s."""
         ones = {}
         for name in possible_masks([example.feed for example in self.examples]):
-            pairs = [(example.feed[name], example.outputs[output].shape[1]) for example in self.examples]
-            if all(values.any() and _covers(values, tokens) for values, tokens in pairs):
-                ones[name] = sum(np.count_nonzero(values) for values, _ in pairs)
+            masks = [example.feed[name] for example in self.examples]
+            if all(mask.any() and _covers(mask, tokens) for mask, tokens in zip(masks, lengths, strict=True)):
+                ones[name] = sum(map(np.count_nonzero, masks))
         return max(ones, key=ones.__getitem__, default=None)
 
     def history(self, name: str) -> Iterator[Node]:

@@ -13,6 +13,8 @@ LEAST_SCORE = 0.05
 MOST_BOXES = 100
 _SUPPRESSING_IOU = 0.45
 _MOST_CANDIDATES = 3000
+_LEAST_PROTOTYPES = 8
+_LEAST_KEYPOINT_VALUES = 4
 _LEAST_ORDERED = 0.9  # a head that gives corners has a few the wrong way round
 
 
@@ -23,12 +25,14 @@ class Boxes:
     corners: Array
     scores: Array
     classes: Array
+    extras: Array
+    """As [N, any]: each box's keypoints, or its mask's coefficients."""
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def __getitem__(self, index: Any) -> "Boxes":
-        return Boxes(self.corners[index], self.scores[index], self.classes[index])
+        return Boxes(self.corners[index], self.scores[index], self.classes[index], self.extras[index])
 
     def overlaps(self, other: "Boxes") -> Array:
         """The IoU of each box with each of the others, or 0 where their classes differ."""
@@ -50,6 +54,7 @@ class BoxFields(NamedTuple):
     """As [N, classes] or [N, 1]."""
     classes: Array | None
     """None where the best score gives the class."""
+    extras: Array
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,9 @@ class BoxLayout:
     """Where a detector's outputs hold their boxes, scores and classes."""
 
     form: str
-    """"columns" for [4 + classes, boxes], "objectness" for [boxes, 5 + classes], "final" for [N, 6], "scores" for
-    separate boxes and scores, and "logits" for separate boxes and logits."""
+    """"columns" for [4 + classes, boxes], "objectness" for [boxes, 5 + classes], "queries" for
+    [boxes, 4 + classes], "final" for [N, 6], "scores" for separate boxes and scores, and "logits" for separate boxes
+    and logits."""
     boxes: str
     scores: str | None = None
     classes: str | None = None
@@ -67,6 +73,10 @@ class BoxLayout:
     is_centred: bool = False
     """Whether a box is its centre and size, and not its corners."""
     needs_suppression: bool = False
+    extras: int = 0
+    """How many values follow each box's scores: its keypoints, or its mask's coefficients."""
+    prototypes: str | None = None
+    """The output that holds the masks which those coefficients combine."""
 
     def fits(self, outputs: Mapping[str, Array]) -> bool:
         """Whether one image's outputs have shapes that it can read."""
@@ -74,22 +84,21 @@ class BoxLayout:
 
     def fields(self, outputs: Mapping[str, Array]) -> BoxFields:
         """One image's boxes, scores and classes, taken apart."""
-        values = outputs[self.boxes].astype(np.float64)
         if self.scores is None:
-            return self._fields_of_one_output(values)
-        boxes = values.reshape(-1, 4)
+            return self._fields_of_rows(self.rows(outputs))
+        boxes = outputs[self.boxes].astype(np.float64).reshape(-1, 4)
         scores = self._scores_by_box(outputs[self.scores].astype(np.float64), len(boxes))
         classes = None if self.classes is None else outputs[self.classes].reshape(-1)
-        return BoxFields(boxes, scores, classes)
+        return BoxFields(boxes, scores, classes, extras=boxes[:, :0])
 
     def read(self, outputs: Mapping[str, Array]) -> Boxes:
         """One image's boxes, each with its best class."""
         if not self.fits(outputs):
-            return Boxes(np.zeros((0, 4)), np.zeros(0), np.zeros(0))
+            return Boxes(np.zeros((0, 4)), np.zeros(0), np.zeros(0), np.zeros((0, self.extras)))
         with np.errstate(all="ignore"):
-            boxes, scores, classes = self.fields(outputs)
+            boxes, scores, classes, extras = self.fields(outputs)
             corners = _corners_of_centred(boxes) if self.is_centred else boxes
-            found = Boxes(corners, scores.max(1), scores.argmax(1) if classes is None else classes)
+            found = Boxes(corners, scores.max(1), scores.argmax(1) if classes is None else classes, extras)
             has_area = (corners[:, 2:] > corners[:, :2]).all(1)
             found = found[(found.scores >= LEAST_SCORE) & has_area]
         found = found[np.isfinite(found.corners).all(1) & np.isfinite(found.classes)]
@@ -97,17 +106,20 @@ class BoxLayout:
         found = found[best_first[:_MOST_CANDIDATES]]
         return _suppressed(found) if self.needs_suppression else found[:MOST_BOXES]
 
-    def _fields_of_one_output(self, values: Array) -> BoxFields:
+    def rows(self, outputs: Mapping[str, Array]) -> Array:
+        """The one output that holds everything, with a row for each box."""
+        values = outputs[self.boxes].astype(np.float64)
         if self.form == "columns":
             values = values.swapaxes(-1, -2)
-        rows = values.reshape(-1, values.shape[-1])
-        boxes = rows[:, :4]
+        return values.reshape(-1, values.shape[-1])
+
+    def _fields_of_rows(self, rows: Array) -> BoxFields:
+        boxes, scores, extras = np.split(rows, [4, rows.shape[1] - self.extras], axis=1)
         if self.form == "final":
-            return BoxFields(boxes, scores=rows[:, 4:5], classes=rows[:, 5])
-        if self.form == "columns":
-            return BoxFields(boxes, scores=rows[:, 4:], classes=None)
-        objectness = rows[:, 4:5]
-        return BoxFields(boxes, scores=objectness * rows[:, 5:], classes=None)
+            return BoxFields(boxes, scores[:, :1], classes=scores[:, 1], extras=extras)
+        if self.form == "objectness":
+            scores = scores[:, :1] * scores[:, 1:]
+        return BoxFields(boxes, scores, classes=None, extras=extras)
 
     def _scores_by_box(self, scores: Array, count: int) -> Array:
         """A separate output of scores or logits, as a row of probabilities for each of `count` boxes."""
@@ -132,6 +144,10 @@ def box_layout(evidence: Evidence) -> BoxLayout | None:
     for layout in sorted(_by_shape(evidence.outputs), key=lambda layout: layout.scores in whole):
         if not all(layout.fits(example.outputs) for example in evidence.examples):
             continue
+        if layout.scores is None:
+            layout = _with_extras(layout, evidence)
+        if layout.form == "final" and evidence.outputs[layout.boxes].shape[-1] != 6 + layout.extras:
+            continue
         if layout.form == "logits":
             first_logits = evidence.outputs[str(layout.scores)][0]
             layout = replace(layout, activation=_activation(first_logits))
@@ -143,11 +159,29 @@ def box_layout(evidence: Evidence) -> BoxLayout | None:
         has_boxes = are_corners or (boxes[:, 2:] >= 0).all()
         has_scores = are_probabilities(image.scores for image in images)
         has_classes = _are_whole(image.classes for image in images if image.classes is not None)
-        if has_boxes and has_scores and has_classes:
+        # RT-DETR picks its queries itself, and gives their boxes as shares of the image.
+        is_queries = has_chosen and are_probabilities([boxes])
+        is_plausible = is_queries == (layout.form == "queries") or layout.form not in ("queries", "objectness")
+        if has_boxes and has_scores and has_classes and is_plausible:
             is_final = has_chosen or layout.form in ("logits", "final") or layout.classes
-            is_centred = layout.form == "logits" or not are_corners
+            is_centred = layout.form in ("logits", "queries") or not are_corners
             return replace(layout, is_centred=is_centred, needs_suppression=not is_final)
     return None
+
+
+def _with_extras(layout: BoxLayout, evidence: Evidence) -> BoxLayout:
+    """With the mask's coefficients or the keypoints that follow the scores, if the head has those."""
+    rows = np.concatenate([layout.rows(example.outputs) for example in evidence.examples])
+    least_width = 6 if layout.form in ("final", "objectness") else 5
+    room = rows.shape[1] - least_width
+    for name, values in evidence.outputs.items():
+        if is_float(values) and values.ndim == 4 and _LEAST_PROTOTYPES <= values.shape[1] <= room:
+            return replace(layout, extras=values.shape[1], prototypes=name)
+
+    is_score = [are_probabilities([column]) for column in rows.T[least_width:]]
+    extras = room if layout.form == "final" else room - [*is_score, False].index(False)
+    has_keypoints = extras >= _LEAST_KEYPOINT_VALUES and (extras % 2 == 0 or extras % 3 == 0)
+    return replace(layout, extras=extras) if has_keypoints else layout
 
 
 def _areas(corners: Array) -> Array:
@@ -184,12 +218,14 @@ def _by_shape(outputs: Mapping[str, Array]) -> Iterator[BoxLayout]:
         if values.ndim > 1 and values.shape[-1] == 4:
             yield from _with_separate_scores(outputs, name)
     for name, values in floats.items():
-        if values.ndim in (2, 3) and values.shape[-1] == 6:
+        if values.ndim in (2, 3) and values.shape[-1] >= 6:
             yield BoxLayout("final", name)
         if values.ndim == 3 and 5 <= values.shape[1] < values.shape[2]:
             yield BoxLayout("columns", name)
         if values.ndim == 3 and values.shape[2] >= 6:
             yield BoxLayout("objectness", name)
+        if values.ndim == 3 and values.shape[2] >= 5:
+            yield BoxLayout("queries", name)
 
 
 def _with_separate_scores(outputs: Mapping[str, Array], boxes: str) -> Iterator[BoxLayout]:

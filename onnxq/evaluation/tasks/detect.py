@@ -3,7 +3,7 @@
 import importlib.util
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
@@ -11,7 +11,9 @@ import numpy as np
 from typing_extensions import Self
 
 from onnxq.evaluation.tasks.base import Evidence, Example, Scorer, Task
+from onnxq.evaluation.tasks.box_extras import BoxExtras, extras_concern, extras_text
 from onnxq.evaluation.tasks.boxes import MOST_BOXES, Boxes, BoxLayout, box_layout
+from onnxq.graph.layers import MOVING_OPS
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.intervals import JACKKNIFE_GROUPS, score_interval
 from onnxq.results.comparison import TaskScore
@@ -29,7 +31,7 @@ class Detect(Task):
     measure = "match with FP32's boxes (COCO mAP 50-95)"
     layouts = (
         "[1, 4 + classes, boxes], [1, boxes, 5 + classes], final rows as [1, N, 6], boxes as [1, N, 4] beside their "
-        "scores, or DETR's logits and boxes. Boxes must be decoded, and scores from 0 to 1"
+        "scores, or DETR's and RT-DETR's outputs. Boxes must be decoded, and scores from 0 to 1"
     )
     bad_under = 70.0
     good_from = 90.0
@@ -45,10 +47,12 @@ class Detect(Task):
         """Whether the model has an NMS, or takes an image and gives DETR's sigmoid boxes or boxes in pixels."""
         if any(node.kind == "NonMaxSuppression" for node in evidence.model.nodes()):
             return True
-        boxes, scores, _ = self.layout.fields(evidence.outputs)
+        boxes, scores, *_ = self.layout.fields(evidence.outputs)
         has_image = any(np.ndim(values) >= 3 for values in evidence.examples[0].feed.values())
-        if self.layout.form == "logits":
-            return has_image and len(boxes) > 1 and evidence.last_op(self.layout.boxes) == "Sigmoid"
+        if self.layout.form in ("logits", "queries"):
+            history = evidence.history(self.layout.boxes)
+            computing = (node.kind for node in history if node.kind not in (*MOVING_OPS, "Cast"))
+            return has_image and len(boxes) > 1 and next(computing, "") == "Sigmoid"
         in_pixels = boxes.max(initial=0) > 2 and scores.size > 0
         return has_image and in_pixels and (self.layout.form == "final" or len(boxes) >= _LEAST_ANCHORS)
 
@@ -59,7 +63,8 @@ class Detect(Task):
 
     @property
     def outputs(self) -> list[str]:
-        return [name for name in (self.layout.boxes, self.layout.scores, self.layout.classes) if name is not None]
+        layout = self.layout
+        return [name for name in (layout.boxes, layout.scores, layout.classes, layout.prototypes) if name is not None]
 
     def scorer(self) -> Scorer:
         return _Detections(self)
@@ -71,6 +76,7 @@ class _Detections(Scorer):
         self._kept = 0
         self._new = 0
         self._mixes_images = False
+        self._extras = BoxExtras(task.layout)
         self._truths: list[Boxes] = []
         self._detections: list[Boxes] = []
 
@@ -80,11 +86,14 @@ class _Detections(Scorer):
         got = self._task.layout.read(outputs)
         truth = want[want.scores >= _TRUE_SCORE]
         confident = got[got.scores >= _TRUE_SCORE]
-        kept = _count_matches(truth, confident)
+        kept = len(_matches(truth, confident))
         self._kept += kept
         self._new += len(confident) - kept
-        self._truths.append(truth)
-        self._detections.append(got)
+        wanted, given = _matches(truth, got).T
+        if len(wanted):
+            self._extras.add(truth[wanted], got[given], example, outputs)
+        self._truths.append(replace(truth, extras=truth.extras[:, :0].copy()))
+        self._detections.append(replace(got, extras=got.extras[:, :0].copy()))
 
     def result(self) -> TaskScore | str:
         if self._mixes_images:
@@ -94,23 +103,23 @@ class _Detections(Scorer):
             return f"FP32 finds no box with a score of {_TRUE_SCORE} or more in these samples"
         images = len(self._truths)
         lost = boxes - self._kept
-        remark = f"{self._kept} boxes kept, {lost} lost, {self._new} new"
+        figures = self._extras.figures()
+        remark = f"{self._kept} boxes kept, {lost} lost, {self._new} new{extras_text(figures)}"
         score_of = _mean_average_precision(self._truths, self._detections)
         share = score_interval(score_of, images, boxes, JACKKNIFE_GROUPS)
-        return self._task.score(share, images, remark, boxes_kept=self._kept, boxes_lost=lost, boxes_new=self._new)
+        counts = {"boxes_kept": self._kept, "boxes_lost": lost, "boxes_new": self._new}
+        return replace(self._task.score(share, images, remark, **counts, **figures), concern=extras_concern(figures))
 
 
-def _count_matches(truth: Boxes, found: Boxes) -> int:
-    """How many true boxes were found. Each found box matches at most one."""
-    if not len(found):
-        return 0
+def _matches(truth: Boxes, found: Boxes) -> Array:
+    """[matches, 2]: the index of each true box that was found, and that of its match. No box has two."""
+    matches = []
     overlaps = truth.overlaps(found)
-    matches = 0
-    for row in overlaps:
-        if row.max() >= _MATCHING_IOU:
+    for index, row in enumerate(overlaps):
+        if row.max(initial=0) >= _MATCHING_IOU:
+            matches.append((index, row.argmax()))
             overlaps[:, row.argmax()] = 0
-            matches += 1
-    return matches
+    return np.array(matches, int).reshape(-1, 2)
 
 
 def _mean_average_precision(truths: Sequence[Boxes], detections: Sequence[Boxes]) -> Callable[[Array], float]:

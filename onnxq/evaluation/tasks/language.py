@@ -9,8 +9,7 @@ import numpy as np
 from typing_extensions import Self
 
 from onnxq.evaluation.tasks.base import Evidence, Example, Scorer, Task, is_float
-from onnxq.graph.ir import Model, upstream_of
-from onnxq.graph.layers import LAYER_OPS, RESHAPES
+from onnxq.graph.layers import LAYER_OPS
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.hits import Hits
 from onnxq.results.comparison import TaskScore
@@ -41,12 +40,12 @@ class Language(Task):
         if not fitting:
             return None
         widest = max(fitting, key=lambda name: evidence.outputs[name].shape[-1])
-        return cls(widest, _ids_input(evidence))
+        return cls(widest, evidence.ids_input())
 
     def is_certain(self, evidence: Evidence) -> bool:
         """Whether a layer scores each row of the table in which the tokens are looked up."""
         vocabulary = evidence.outputs[self.output].shape[-1]
-        table_rows = _table_sizes(evidence.model).get(self.ids or "")
+        table_rows = evidence.table_sizes().get(self.ids or "")
         looks_up = table_rows == vocabulary and vocabulary >= _LEAST_VOCABULARY
         nodes = islice(evidence.history(self.output), 5)
         return looks_up and any(node.kind in LAYER_OPS for node in nodes)
@@ -146,22 +145,3 @@ class _NextTokens(Scorer):
 
 def _fits(values: Array) -> bool:
     return is_float(values) and values.ndim in (2, 3) and values.shape[-1] > 1
-
-
-def _ids_input(evidence: Evidence) -> str | None:
-    """The matrix of integers that indexes the largest table, or else the one with the largest value."""
-    feed = evidence.examples[0].feed
-    tables = _table_sizes(evidence.model)
-    arrays = {name: values for name, values in feed.items() if isinstance(values, np.ndarray)}
-    integers = [name for name, values in arrays.items() if values.dtype.kind == "i" and values.ndim == 2]
-    return max(integers, key=lambda name: (tables.get(name, 0), feed[name].max(initial=0)), default=None)
-
-
-def _table_sizes(model: Model) -> dict[str, int]:
-    """For each input that indexes a constant table, the rows of that table."""
-    sizes = {}
-    for node in model.nodes():
-        if node.kind == "Gather" and (table := node.constant(0)) is not None and table.ndim == 2:
-            ids = upstream_of(node.inputs[1], (*RESHAPES, "Cast"))
-            sizes[ids.name] = len(table)
-    return sizes

@@ -33,13 +33,20 @@ def _fold(model: Model, centring: Node, with_pairs: Container[str]) -> None:
     _add_to(model, offset, shift)
     for bias in biases:
         _add_to(model, bias, -shift)
-        result = bias[0].outputs[0]
-        result.name = model.names.fresh(f"{result.name}_shifted")  # it no longer holds what FP32's does
+        _rename_layer_result(model, bias)
 
     centred = centring.outputs[0]
     centring.detach()
     redirect(data, centred)
     offset[0].outputs[0] = centred
+
+
+def _rename_layer_result(model: Model, bias: Operand) -> None:
+    """It no longer holds FP32's values, so `compare --layers` must go on to the sum, which does."""
+    add, index = bias
+    for tensor in (add.inputs[1 - index], add.outputs[0]):
+        if tensor.producer is not None and not tensor.is_output:
+            tensor.name = model.names.fresh(f"{tensor.name}_shifted")
 
 
 def _offset_of(tensor: Tensor) -> Operand | None:

@@ -47,7 +47,8 @@ def find_ties(model: Model, plan: Plan, weights: Mapping[str, QuantizedWeight]) 
     ties = {}
     for lookup in plan.embeddings:
         table = nodes[lookup].inputs[0].values
-        for layer in layers:
+        nearby = [layer for layer in layers if layer.node.graph is nodes[lookup].graph]
+        for layer in nearby or layers:
             scale = weights[layer.node.name].scale
             if scale.format.dtype != "int8" or scale.zero_point.any():
                 continue

@@ -1,6 +1,6 @@
 """One pass over the samples that measures what the techniques need, beside the usual statistics."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +12,10 @@ from onnxq.graph.layers import Layer
 from onnxq.graph.linear import channel_counts
 from onnxq.graph.patches import chosen_rows, sampled_patches
 from onnxq.graph.per_token import row_scaling
+from onnxq.graph.twins import twin_inputs, twin_layers
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.channels import ChannelStatistics
-from onnxq.numerics.histogram import Statistics
+from onnxq.numerics.histogram import Histogram, Statistics
 from onnxq.numerics.moments import Moments
 from onnxq.passes.collect import StatisticsProbe, watched_by
 from onnxq.passes.plan import Plan
@@ -102,11 +103,30 @@ class RefinementStatistics:
             else:
                 self.moments[key].merge(moments)
 
+    def pool_twins(self, model: Model) -> "RefinementStatistics":
+        """Give both inputs of each pair of twins the statistics of the two together, so that they are fitted alike."""
+        pairs = twin_inputs(model)
+        for statistics in filter(None, (self.statistics, self.everywhere)):
+            _pool(statistics.histograms, pairs, Histogram.merge)
+        _pool(self.channels, pairs, ChannelStatistics.merge)
+        _pool(self.rows, pairs, list.extend)
+        keys = dict.fromkeys((input_key(first), input_key(second)) for first, second in twin_layers(model))
+        _pool(self.moments, keys, Moments.merge)
+        return self
+
     @np.errstate(over="ignore", invalid="ignore")
     def flush(self) -> None:
         """Multiply the waiting rows into the moments."""
         for moments in self.moments.values():
             moments.flush()
+
+
+def _pool(measured: dict[str, Any], pairs: Iterable[tuple[str, str]], merge: Callable[[Any, Any], None]) -> None:
+    """A tensor that has no entry is in a branch that no sample reached, and gets none."""
+    for first, second in pairs:
+        if first in measured and second in measured and measured[first] is not measured[second]:
+            merge(measured[first], measured[second])
+            measured[second] = measured[first]
 
 
 def collect_for_refinement(

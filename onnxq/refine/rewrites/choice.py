@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from onnxq.evaluation.evaluator import Evaluator
+from onnxq.graph.twins import twin_inputs
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.hadamard import block_for
 from onnxq.numerics.scale import OperandSpec
@@ -105,7 +106,11 @@ class RewriteChoice:
     def rewrites(self, chosen: Sequence[InputForm]) -> list[Rewrite]:
         """The rewrites that give each of `regions` its chosen form."""
         regions = [forms.region for forms in self.regions]
-        return rewrites_for(regions, chosen, self.channels, self._candidate.settings)
+        forms = {region.anchor.name: form for region, form in zip(regions, chosen, strict=True)}
+        for first, second in twin_inputs(self._candidate.model):  # twins keep one weight
+            if first in forms and second in forms:
+                forms[first] = forms[second] = min(forms[first], forms[second], key=lambda form: form.noise)
+        return rewrites_for(regions, list(forms.values()), self.channels, self._candidate.settings)
 
     @cached_property
     def output_noise(self) -> OutputNoise:

@@ -11,6 +11,7 @@ from onnxq.graph.gating import is_hard_gate
 from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
 from onnxq.graph.layers import AVERAGE_POOLS, CONVOLUTIONS, LAYER_OPS, Layer, as_layer
 from onnxq.graph.linear import channel_axis, channel_counts, is_linear_map, per_channel
+from onnxq.graph.twins import other_weight_readers
 from onnxq.passes.candidate import PlannedModel
 from onnxq.passes.plan import Plan
 from onnxq.targets import target_named
@@ -249,7 +250,7 @@ def _changes_only_positions(node: Node, region: Region) -> bool:
 
 def _shares_weight(layer: Layer) -> bool:
     """Whether another layer reads its weight too. A rewrite would need a copy for each."""
-    return sum(reader.kind in LAYER_OPS for reader in layer.weight_tensor.readers) > 1
+    return any(reader.kind in LAYER_OPS for reader in other_weight_readers(layer))
 
 
 def _has_offset(source: Node) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from onnxq.graph.layers import Layer
 from onnxq.graph.linear import as_matrices, from_matrices
 from onnxq.graph.per_token import row_scaling
+from onnxq.graph.twins import other_weight_readers
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.moments import Moments
 from onnxq.numerics.rounding import compensated_levels, error_feedback
@@ -47,7 +48,7 @@ TECHNIQUE = LayerTechnique("compensated rounding", _compensate)
 
 def is_roundable(layer: Layer, candidate: Candidate) -> bool:
     """A shared weight is left alone, or it would be stored once for each layer."""
-    return len(layer.node.inputs[1].readers) == 1 and layer.node.name in candidate.solution.weights
+    return not other_weight_readers(layer) and layer.node.name in candidate.solution.weights
 
 
 def _layers_by_input(candidate: Candidate) -> dict[str, list[Layer]]:

@@ -1,0 +1,1 @@
+"""Folders of clips, turned into what a speech model takes."""
