@@ -43,7 +43,10 @@ def merged(first_step: Model, later_steps: Model) -> Model:
     def branch(graph: onnx.GraphProto, name: str) -> onnx.GraphProto:
         return helper.make_graph(graph.node, name, [], outputs, graph.initializer, value_info=graph.value_info)
 
-    branches: dict[str, Any] = {"then_branch": branch(later.graph, "later_steps"), "else_branch": branch(first.graph, "first_step")}
+    branches: dict[str, Any] = {
+        "then_branch": branch(later.graph, "later_steps"),
+        "else_branch": branch(first.graph, "first_step"),
+    }
     choice = helper.make_node("If", [_SWITCH], [info.name for info in outputs], "steps", **branches)
     switch = helper.make_tensor_value_info(_SWITCH, onnx.TensorProto.BOOL, [1])
     graph = helper.make_graph([choice], first.graph.name, [*inputs.values(), switch], outputs)

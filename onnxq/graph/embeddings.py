@@ -1,5 +1,7 @@
 """Finding a model's embedding tables, and the layers whose weight is the same table."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from onnxq.graph.ir import FLOAT32, Constant, Model, Node
@@ -14,6 +16,7 @@ _ROWS_AT_ONCE = 1024
 _SAMPLED_ROWS = 512
 _LEVELS = 127
 _MOST_NOISE = 1e-3  # 30 dB. An even table has about 43
+_MOST_NOISE_IF_TIED = 4e-3  # 24 dB
 _LEAST_SMOOTHING_GAIN = 2.0  # 3 dB, as it costs a Mul in every run
 
 
@@ -35,9 +38,15 @@ def embedding_lookups(model: Model) -> list[Node]:
     return found
 
 
-def suits_int8(table: Array) -> bool:
-    """Whether a table is accurate enough in INT8, with a scale for each row and its columns smoothed."""
-    return _row_scale_noise(_sample(table), column_factors(table)) <= _MOST_NOISE
+def suits_int8(table: Array, layers: Iterable[Layer]) -> bool:
+    """Whether a table is accurate enough in INT8, with a scale for each row and its columns smoothed.
+
+    Less will do if it is the weight of one of these quantized layers, as a float copy would be most of the file.
+    """
+    noise = _row_scale_noise(_sample(table), column_factors(table))
+    if noise <= _MOST_NOISE:
+        return True
+    return noise <= _MOST_NOISE_IF_TIED and any(tie_factors(table, layer) is not None for layer in layers)
 
 
 def column_factors(table: Array) -> Array | None:
@@ -93,6 +102,14 @@ def tie_factors(table: Array, layer: Layer) -> Array | None:
         if not np.allclose(rows[span] * factors, table[span], rtol=1e-5, atol=1e-30):
             return None
     return factors
+
+
+def tied_layers(model: Model, layers: Iterable[Layer]) -> set[str]:
+    """Those of the layers whose weight is also an embedding table."""
+    tables = {node.inputs[0] for node in embedding_lookups(model)}
+    return {
+        layer.node.name for layer in layers if any(tie_factors(table.values, layer) is not None for table in tables)
+    }
 
 
 def _is_lookup(node: Node) -> bool:

@@ -43,17 +43,23 @@ def other_weight_readers(layer: Layer) -> list[Node]:
     return [other for other in layer.weight_tensor.readers if other is not node and not are_alternatives(node, other)]
 
 
-def share_equal_constants(model: Model, kept_apart: Container[Tensor] = ()) -> None:
-    """Store once the constants that are equal, or each other's transpose, and that a branch reads. It works in place."""
+def share_equal_constants(model: Model, kept_apart: Container[Tensor]) -> None:
+    """Store once the constants that a branch reads and that are equal, or each other's transpose.
+
+    Those `kept_apart` stay tensors of their own. They only share their array, and so their bytes in a sidecar.
+    """
     known: dict[Hashable, list[Constant]] = defaultdict(list)
     for tensor in model.tensors().values():
-        if not isinstance(tensor, Constant) or tensor.values.nbytes < _LEAST_SHARED_BYTES or tensor in kept_apart:
+        if not isinstance(tensor, Constant) or tensor.values.nbytes < _LEAST_SHARED_BYTES:
             continue
         if all(reader.graph.owner is None for reader in tensor.outputs):
             continue
-        if (equal := _equal_among(known, tensor.values)) is not None:
-            redirect(tensor, equal)
-        elif tensor.rank == 2 and (transposed := _equal_among(known, tensor.values.T)) is not None:
+        equal = _equal_among(known, tensor.values)
+        transposed = _equal_among(known, tensor.values.T) if tensor.rank == 2 else None
+        if equal is not None:
+            is_apart = tensor in kept_apart or equal in kept_apart
+            redirect(tensor, Constant(tensor.name, equal.values) if is_apart else equal)
+        elif transposed is not None and tensor not in kept_apart and transposed not in kept_apart:
             redirect(tensor, _transposed(model, transposed, like=tensor))
         else:
             known[_sample(tensor.values)].append(tensor)

@@ -7,6 +7,7 @@ from typing import Any
 from typing_extensions import Self
 
 from onnxq.graph.attention import attention_of
+from onnxq.graph.embeddings import tied_layers
 from onnxq.graph.ir import Model
 from onnxq.numerics.histogram import Statistics
 from onnxq.options.settings import Settings
@@ -44,6 +45,15 @@ class PlannedModel:
         """The activations whose scales depend on data."""
         groups = [group for group in self.plan.groups if self.frozen.activations.keys().isdisjoint(group.tensors)]
         return [name for group in groups if group.needs_statistics for name in group.tensors]
+
+    def tied_layers(self) -> set[str]:
+        """The quantized layers whose integers the target also looks tokens up in."""
+        if not target_named(self.settings.target).quantizes_tables:
+            return set()
+        weights = self.plan.weights
+        layers = self.plan.quantized_layers(self.model)
+        in_int8 = [one for one in layers if one.node.name in weights and weights[one.node.name].format.dtype == "int8"]
+        return tied_layers(self.model, in_int8)
 
     def unusable(self, statistics: Statistics) -> dict[str, str]:
         """The activations that the data gave no range for, each with the reason."""

@@ -7,7 +7,6 @@ from onnxq.checks import findings_of
 from onnxq.data.dims import axis_ranges
 from onnxq.data.profile import DataProfile
 from onnxq.errors import Error
-from onnxq.graph.body_constants import body_constants
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import LAYER_OPS
 from onnxq.graph.per_token import biased_result
@@ -101,8 +100,7 @@ class Finisher:
             # In the other formats, an excluded node is part of the remainder.
             excluded = candidate.plan.excluded if settings.format == "fp16" else ()
             convert_to_half(model, self.remainder.magnitudes, {*excluded, *self.remainder.too_coarse})
-        # onnxruntime fuses weights in blocks only if their own branch holds them.
-        share_equal_constants(model, kept_apart=() if target.is_tensorrt else body_constants(model))
+        share_equal_constants(model, kept_apart=target.constants_of_one_branch(model))
         add_barriers(model)
         if target.is_tensorrt:
             shield_recurrent_ops(model)

@@ -1,11 +1,11 @@
 """What a target must tell the passes and `check`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import ClassVar
 
-from onnxq.graph.ir import Model, Node
+from onnxq.graph.ir import Model, Node, Tensor
 from onnxq.graph.layers import COMMUTING_OPS, Layer
 from onnxq.numerics.arrays import Array
 from onnxq.results.findings import Finding, error
@@ -65,6 +65,10 @@ class Target(ABC):
     @abstractmethod
     def fusion_findings(self, model: Model) -> Iterator[Finding]:
         """The pairs that it would not fuse into a fast and exact kernel."""
+
+    def constants_of_one_branch(self, model: Model) -> Container[Tensor]:
+        """The constants that no other branch of an If may read too."""
+        return ()
 
     def hardware_for(self, formats: Iterable[str | None]) -> list[str]:
         """A sentence for each of these formats that only some hardware runs."""

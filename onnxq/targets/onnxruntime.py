@@ -1,12 +1,13 @@
 """The rules of onnxruntime's CPU provider, and the pairs that it would not fuse."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
-from onnxq.graph.ir import Constant, Model, Node
+from onnxq.graph.body_constants import body_constants
+from onnxq.graph.ir import Constant, Model, Node, Tensor
 from onnxq.graph.layers import COMMUTING_OPS, Layer
 from onnxq.graph.quantizers import dequantizer_of, operand_dequantizers, quantizer_encoding, unquantized
 from onnxq.numerics.arrays import Array, along
@@ -64,6 +65,10 @@ class OnnxRuntime(Target):
                 yield from _block_findings(node, weight)
             elif data is not None or weight is not None:
                 yield warning("one-operand", node, "one operand is not quantized, so it runs in float", "Quantize both")
+
+    def constants_of_one_branch(self, model: Model) -> Container[Tensor]:
+        """It fuses weights in blocks only if their own branch holds them."""
+        return body_constants(model)
 
     def usage(self, path: Path, model: Model) -> list[str]:
         if _is_for_wide_sums(model):

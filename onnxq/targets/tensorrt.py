@@ -1,7 +1,7 @@
 """The rules of TensorRT 10, 11 and RTX: its formats, and the ops and quantizers that it refuses."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxq.errors import Error, quoted
 from onnxq.graph.encodings import INT8_ENCODING
-from onnxq.graph.ir import FLOAT16, FLOAT32, Constant, Model, Node
+from onnxq.graph.ir import FLOAT16, FLOAT32, Constant, Model, Node, Tensor
 from onnxq.graph.layers import (
     INTEGER_OPS,
     QUANTIZER_OPS,
@@ -143,6 +143,10 @@ class TensorRT(Target):
                 needs = f"a GPU of sm{layer_format.least_gpu} or later: {layer_format.gpus}"
                 sentences.append(f"{name.upper()} needs {needs}")
         return sentences
+
+    def constants_of_one_branch(self, model: Model) -> Container[Tensor]:
+        """It builds no model in which the quantizers of two branches read one constant."""
+        return {tensor for node in model.nodes() if node.kind in QUANTIZER_OPS for tensor in node.inputs}
 
     def usage(self, path: Path, model: Model) -> list[str]:
         profile = build_profile(model)

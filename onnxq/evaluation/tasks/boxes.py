@@ -145,6 +145,8 @@ def box_layout(evidence: Evidence) -> BoxLayout | None:
         if not all(layout.fits(example.outputs) for example in evidence.examples):
             continue
         if layout.scores is None:
+            if len({layout.rows(example.outputs).shape[1] for example in evidence.examples}) > 1:
+                continue
             layout = _with_extras(layout, evidence)
         if layout.form == "final" and evidence.outputs[layout.boxes].shape[-1] != 6 + layout.extras:
             continue
@@ -218,7 +220,8 @@ def _by_shape(outputs: Mapping[str, Array]) -> Iterator[BoxLayout]:
         if values.ndim > 1 and values.shape[-1] == 4:
             yield from _with_separate_scores(outputs, name)
     for name, values in floats.items():
-        if values.ndim in (2, 3) and values.shape[-1] >= 6:
+        has_extras = values.ndim == 3 and values.shape[-1] > 6
+        if (values.ndim in (2, 3) and values.shape[-1] == 6) or has_extras:
             yield BoxLayout("final", name)
         if values.ndim == 3 and 5 <= values.shape[1] < values.shape[2]:
             yield BoxLayout("columns", name)

@@ -47,7 +47,7 @@ def make_plan(
         sites=by_tensor(sites, nodes),
         groups=scale_groups(nodes, sites, to_quantize, formats, choices, settings),
         weights=_weight_specs(to_quantize, formats, choices, settings),
-        embeddings=_int8_lookups(model, constraints) if target.quantizes_tables else [],
+        embeddings=_int8_lookups(model, to_quantize, constraints) if target.quantizes_tables else [],
         excluded=frozenset(node.name for node in choices.nodes if choices.excludes(node)),
         float_inputs=by_tensor(float_inputs, nodes),
     )
@@ -72,7 +72,7 @@ def _weight_specs(
     return specs
 
 
-def _int8_lookups(model: Model, constraints: Constraints) -> list[str]:
+def _int8_lookups(model: Model, layers: Sequence[Layer], constraints: Constraints) -> list[str]:
     """The Gathers whose table is to be INT8. A table that INT8 would ruin stays float, unless the user includes it."""
     choices = constraints.choices
     lookups = [
@@ -82,4 +82,4 @@ def _int8_lookups(model: Model, constraints: Constraints) -> list[str]:
     ]
     if constraints.within is not None:
         return [node.name for node in lookups if node.name in constraints.within.embeddings]
-    return [node.name for node in lookups if choices.includes(node) or suits_int8(node.inputs[0].values)]
+    return [node.name for node in lookups if choices.includes(node) or suits_int8(node.inputs[0].values, layers)]

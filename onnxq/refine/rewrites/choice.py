@@ -96,10 +96,11 @@ class RewriteChoice:
         self.channels = {name: statistics for name, statistics in first.channels.items() if name in plan.inputs}
         self.regions: list[RegionForms] = []
         quantized = {layer.name for layer in plan.layers if layer.is_quantized}
+        tied = candidate.tied_layers()
         for region in regions:
             # A node that is added for the sake of a float layer would only cost time.
             is_usable = region.folds or all(sink.node.name in quantized for sink in region.sinks)
-            sinks = sinks_of(region, self.channels) if is_usable else []
+            sinks = sinks_of(region, self.channels, tied) if is_usable else []
             if sinks:
                 self.regions.append(self._forms_of(region, sinks, first.rows.get(region.anchor.name, [])))
 

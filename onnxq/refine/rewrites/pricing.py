@@ -3,7 +3,7 @@
 Rounding to a step of size s adds noise of variance s ** 2 / 12, which is where each 12 in this package comes from.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +28,8 @@ class PricingConstants:
     """About this many of the other outputs stand for the rest, which bounds the time."""
     compensated_noise: float = 0.5
     """The share of the weights' rounding noise that compensated rounding typically leaves."""
+    least_column: float = 0.25
+    """No column of a tied embedding table counts as having less than this share of the median column's variance."""
     folded_gain: float = 1.02
     """The ratio by which a change must lower a region's noise if it folds. That costs no time, so any gain will do."""
 
@@ -88,7 +90,7 @@ class NoiseModel:
 class Sink:
     """A layer that reads a region, with what pricing needs of its weight."""
 
-    def __init__(self, layer: Layer, channels: ChannelStatistics) -> None:
+    def __init__(self, layer: Layer, channels: ChannelStatistics, *, is_tied: bool = False) -> None:
         self.input_name = layer.data.name
         matrices = as_matrices(layer, layer.weight)  # [groups, outputs, inputs, kernel]
         self.gains = np.einsum("goik,goik->gi", matrices, matrices).reshape(-1).astype(np.float64) / matrices.shape[1]
@@ -107,6 +109,11 @@ class Sink:
         self._activity = channels.activity
         self._mean = channels.mean
         self._variance = channels.variance.reshape(layer.groups, -1)
+        self._table_variances = None
+        """If the weight is also an embedding table, the variance of each of its columns."""
+        if is_tied:
+            variances = self.priced_rows.var(0, np.float64)
+            self._table_variances = np.maximum(variances, CONSTANTS.least_column * np.median(variances)) + 1e-300
 
     def noise(self, ranges: Array, factors: Array, noise_model: NoiseModel) -> float:
         """The rounding noise in the layer's output under these factors, relative to the output's variance."""
@@ -122,7 +129,10 @@ class Sink:
             squared_step = np.square(weight_steps) @ self.output_shares
         input_variance = (self._variance / by_group**2).sum(1)
         from_weights = (squared_step * self._kernel_size * input_variance).sum()
-        return float(from_inputs + noise_model.weight_noise * from_weights) / 12 / self.signal
+        noise = float(from_inputs + noise_model.weight_noise * from_weights) / 12 / self.signal
+        if self._table_variances is not None:  # the rows that are looked up have the weight's error too
+            noise += float(np.mean(squared_step) * np.mean(1 / (factors**2 * self._table_variances))) / 12
+        return noise
 
     def relative_noise(self, shifts: Array | None, noise_model: NoiseModel) -> float:
         """What a floating-point format adds to `noise`, in proportion to the squares of both operands."""
@@ -144,7 +154,7 @@ def _priced_outputs(matrices: Array) -> tuple[Array, Array]:
     return np.append(coarsest, sampled), counts / len(order)
 
 
-def sinks_of(region: Region, channels: Mapping[str, ChannelStatistics]) -> list[Sink]:
+def sinks_of(region: Region, channels: Mapping[str, ChannelStatistics], tied: Container[str] = ()) -> list[Sink]:
     """A region's quantized layers, or none if its statistics cannot be used."""
     known = statistics_of(region, channels)
     if region.anchor.name not in known:
@@ -152,7 +162,8 @@ def sinks_of(region: Region, channels: Mapping[str, ChannelStatistics]) -> list[
     for statistics in known.values():
         if not statistics.is_finite or statistics.sums.shape[1] != region.channels or not statistics.peaks.any():
             return []
-    return [Sink(layer, known[layer.data.name]) for layer in region.sinks if layer.data.name in known]
+    layers = [layer for layer in region.sinks if layer.data.name in known]
+    return [Sink(layer, known[layer.data.name], is_tied=layer.node.name in tied) for layer in layers]
 
 
 def statistics_of(region: Region, channels: Mapping[str, ChannelStatistics]) -> dict[str, ChannelStatistics]:

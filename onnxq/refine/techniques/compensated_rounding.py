@@ -36,10 +36,12 @@ def _compensate(best: Candidate, measured: RefinementStatistics) -> Candidate | 
     if best.settings.refine == "fast":
         return None
     weights: dict[str, QuantizedWeight] = {}
+    tied = best.tied_layers()
     for key, layers in bar("rounding weights", "layers", _layers_by_input(best).items()):
         moments = measured.moments.get(key)
         if moments is not None and _has_covariance(moments):
-            weights |= round_layers(best, layers, moments, {layer.node.name: layer.weight for layer in layers})
+            targets = {layer.node.name: layer.weight for layer in layers}
+            weights |= round_layers(best, layers, moments, targets, is_tied=not tied.isdisjoint(targets))
     return best.with_weights(weights) if weights else None
 
 
@@ -65,11 +67,12 @@ def _has_covariance(moments: Moments) -> bool:
 
 
 def round_layers(
-    candidate: Candidate, layers: list[Layer], moments: Moments, targets: Mapping[str, Array]
+    candidate: Candidate, layers: list[Layer], moments: Moments, targets: Mapping[str, Array], *, is_tied: bool = False
 ) -> dict[str, QuantizedWeight]:
     """New levels for layers that read one input, which act on it as nearly as they can like the float `targets`.
 
-    The input's covariance is in diagonal blocks, each for a span of it.
+    The input's covariance is in diagonal blocks, each for a span of it. Compensation adds to each weight's own error,
+    which a tied table's lookups would see. So there that error counts as much as the outputs'.
     """
     solution = candidate.solution
     scale = input_scale(layers[0], candidate.plan, solution)
@@ -82,8 +85,9 @@ def round_layers(
         shrinkage = CONSTANTS.shrinkage * len(scatter[0]) / moments.count
         # Unless a bias shift takes out the error that the input's mean causes, rounding must keep that small too.
         mean = None if has_bias_shifts else moments.mean[:, span]
+        own_error = float(np.einsum("gii->gi", scatter).mean()) / moments.count if is_tied else 0
         try:
-            order, feedback = error_feedback(scatter / moments.count, input_noise, shrinkage, mean)
+            order, feedback = error_feedback(scatter / moments.count, input_noise + own_error, shrinkage, mean)
         except np.linalg.LinAlgError:
             continue  # these weights stay at their nearest levels
         for rounding in roundings:
