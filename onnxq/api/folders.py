@@ -78,6 +78,7 @@ def _writers_beside(name: Path, written: WrittenModel) -> dict[Path, Writer]:
 
 
 def is_folder(source: ModelSource) -> bool:
+    """Whether the argument for a model names a folder."""
     return isinstance(source, str | os.PathLike) and os.path.isdir(source)  # noqa: PTH112
 
 

@@ -82,6 +82,7 @@ class Preprocessor:
 
 
 def is_count(value: Any, most: int) -> bool:
+    """Whether a value is a whole number from 1 to `most`."""
     return isinstance(value, int | float) and 1 <= value <= most and value == int(value)
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from onnxq.graph.embeddings import table_read_by
 from onnxq.graph.ir import Tensor
 from onnxq.graph.layers import RESHAPES
 from onnxq.numerics.arrays import Array
@@ -171,8 +172,8 @@ def _indexed_table(tensor: Tensor, most_nodes: int = _MOST_NODES_TO_TABLE) -> Ar
         return None
     for node in tensor.readers:
         if node.kind == "Gather":
-            table = node.constant(0)
-            if table is not None and table.ndim == 2:
+            table = table_read_by(node)
+            if table is not None:
                 return table
         elif node.kind in (*RESHAPES, "Cast"):
             table = _indexed_table(node.outputs[0], most_nodes - 1)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from onnxq.graph.ir import FLOAT32, Constant, Model, Node
+from onnxq.graph.ir import FLOAT32, Constant, Model, Node, upstream_of
 from onnxq.graph.layers import CONVOLUTIONS, LAYER_OPS, Layer
 from onnxq.graph.linear import as_matrices, is_linear_map
 from onnxq.numerics.arrays import Array, largest_magnitude
@@ -107,9 +107,17 @@ def tie_factors(table: Array, layer: Layer) -> Array | None:
 def tied_layers(model: Model, layers: Iterable[Layer]) -> set[str]:
     """Those of the layers whose weight is also an embedding table."""
     tables = {node.inputs[0] for node in embedding_lookups(model)}
-    return {
-        layer.node.name for layer in layers if any(tie_factors(table.values, layer) is not None for table in tables)
-    }
+    return {layer.node.name for layer in layers for table in tables if tie_factors(table.values, layer) is not None}
+
+
+def table_read_by(node: Node) -> Array | None:
+    """The constant matrix that a Gather reads, if it does. A tied one may be stored transposed, for its layer."""
+    if node.kind != "Gather":
+        return None
+    stored = upstream_of(node.inputs[0], ["Transpose"])
+    if not isinstance(stored, Constant) or stored.rank != 2:
+        return None
+    return stored.values if stored is node.inputs[0] else stored.values.T
 
 
 def _is_lookup(node: Node) -> bool:

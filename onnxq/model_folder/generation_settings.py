@@ -1,4 +1,4 @@
-"""What greedy generation takes from a folder's settings: how a text starts, where it ends, and the tokens never used."""
+"""What greedy generation takes from a folder's settings: how a text starts and ends, and the banned tokens."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -113,8 +113,8 @@ BEFORE_PLANNING = (
     # By target
     Rule(
         ["static_scales"],
-        lambda _, settings: not any(one.has_per_token_scales for one in settings.formats),
-        "this format gets no per-token scales on the target {target}",
+        lambda job, settings: not settings.has_per_token_scales(job.source),
+        "this model and format get no per-token scales on the target {target}",
     ),
     Rule(
         ["full_range_weights"],

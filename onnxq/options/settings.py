@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from onnxq.errors import Error, quoted
+from onnxq.graph.ir import Model
 from onnxq.options.override import Override
 from onnxq.options.validation import NAME_LISTS, require_choice
 from onnxq.targets import TARGETS, target_named
@@ -76,6 +77,11 @@ class Settings:
         """The job's format, and then the others that overrides name."""
         names = [self.format, *(override.format for override in self.overrides if override.format)]
         return [target_named(self.target).formats[name] for name in dict.fromkeys(names)]
+
+    def has_per_token_scales(self, model: Model) -> bool:
+        """Whether the formats and the target allow them in this model."""
+        has_format = any(layer_format.has_per_token_scales for layer_format in self.formats)
+        return has_format and target_named(self.target).affords_per_token_scales(model)
 
     def to_json(self) -> dict[str, Any]:
         """As plain data, as the scale table and a written recipe hold them."""

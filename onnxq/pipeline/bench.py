@@ -58,6 +58,7 @@ def warnings_on_target(quantized: Model, runtime: Runtime) -> list[str]:
 
 
 def speed_failures(speed: Speed, min_speedup: float | None) -> list[str]:
+    """The gate on the speed-up, if it fails."""
     if min_speedup is None or speed.speedup_low >= min_speedup:
         return []
     figures = f"the speed-up is {speed.speedup:.2f}x, and may be as low as {speed.speedup_low:.2f}"

@@ -87,5 +87,7 @@ def _divided_row_scales(planned: PlannedModel) -> dict[str, Scale]:
         if rewrite.kind == PER_TOKEN:
             name = nodes[rewrite.consumers[0]].inputs[0].name
             step = np.array(divided_row_step(rewrite.offset or 0), np.float32)
-            scales[name] = storable(Scale(step, specs[name].format, PER_TOKEN), planned.settings)
+            levels = specs[name].format
+            middle = np.array((levels.low + levels.high + 1) // 2, np.int32)  # 0 in int8, and 128 in uint8
+            scales[name] = storable(Scale(step, levels, PER_TOKEN, zero_point=middle), planned.settings)
     return scales

@@ -66,6 +66,10 @@ class Target(ABC):
     def fusion_findings(self, model: Model) -> Iterator[Finding]:
         """The pairs that it would not fuse into a fast and exact kernel."""
 
+    def affords_per_token_scales(self, model: Model) -> bool:
+        """Whether their added nodes cost little in this model."""
+        return True
+
     def constants_of_one_branch(self, model: Model) -> Container[Tensor]:
         """The constants that no other branch of an If may read too."""
         return ()

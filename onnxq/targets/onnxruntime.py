@@ -10,6 +10,7 @@ from onnxq.graph.body_constants import body_constants
 from onnxq.graph.ir import Constant, Model, Node, Tensor
 from onnxq.graph.layers import COMMUTING_OPS, Layer
 from onnxq.graph.quantizers import dequantizer_of, operand_dequantizers, quantizer_encoding, unquantized
+from onnxq.graph.state import cache_inputs
 from onnxq.numerics.arrays import Array, along
 from onnxq.results.findings import Finding, error, warning
 from onnxq.storage.metadata import read_metadata
@@ -65,6 +66,10 @@ class OnnxRuntime(Target):
                 yield from _block_findings(node, weight)
             elif data is not None or weight is not None:
                 yield warning("one-operand", node, "one operand is not quantized, so it runs in float", "Quantize both")
+
+    def affords_per_token_scales(self, model: Model) -> bool:
+        """Each node is a pass over its tensor, which is short only in a decoder's steps."""
+        return bool(cache_inputs(model))
 
     def constants_of_one_branch(self, model: Model) -> Container[Tensor]:
         """It fuses weights in blocks only if their own branch holds them."""

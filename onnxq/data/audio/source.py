@@ -28,9 +28,9 @@ def open_clips(request: SourceRequest) -> Source | None:
         return None
     given = request.data.preprocessor
     preprocessor = None if given is None else Preprocessor(Path(given))
-    if preprocessor is None or not preprocessor.is_for_audio:
-        if request.folder_files_with((*IMAGE_SUFFIXES, ".npy", ".npz", ".json")):
-            return None
+    is_for_audio = preprocessor is not None and preprocessor.is_for_audio
+    if not is_for_audio and request.folder_files_with((*IMAGE_SUFFIXES, ".npy", ".npz", ".json")):
+        return None
     if preprocessor is None:
         raise Error(
             f"{request.path}: got clips, and nothing that says how the model takes them. Give its folder as the model, "

@@ -9,6 +9,7 @@ import numpy as np
 from typing_extensions import Self
 
 from onnxq.data.guessing import possible_masks
+from onnxq.graph.embeddings import table_read_by
 from onnxq.graph.ir import Model, Node, Tensor, upstream_of
 from onnxq.graph.layers import REARRANGING_OPS, RESHAPES, is_constant
 from onnxq.numerics.arrays import Array
@@ -65,7 +66,7 @@ class Evidence:
         """For each input that indexes a constant table, the rows of that table."""
         sizes = {}
         for node in self.model.nodes():
-            if node.kind == "Gather" and (table := node.constant(0)) is not None and table.ndim == 2:
+            if (table := table_read_by(node)) is not None:
                 ids = upstream_of(node.inputs[1], (*RESHAPES, "Cast"))
                 sizes[ids.name] = len(table)
         return sizes

@@ -15,7 +15,6 @@ from onnxq.graph.twins import twin_inputs
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.hadamard import block_for
 from onnxq.numerics.scale import OperandSpec
-from onnxq.options.settings import Settings
 from onnxq.passes.candidate import Candidate, PlannedModel
 from onnxq.passes.perturb import InputError
 from onnxq.refine.measuring.harm import HarmMeter
@@ -26,6 +25,7 @@ from onnxq.refine.rewrites.pricing import UNCHANGED, InputForm, NoiseModel, Sink
 from onnxq.refine.rewrites.records import rewrites_for
 from onnxq.refine.rewrites.regions import Region
 from onnxq.refine.rewrites.row_forms import row_form
+from onnxq.refine.rewrites.static_forms import CONSTANTS as SMOOTHING
 from onnxq.refine.rewrites.static_forms import static_form
 from onnxq.storage.table import Rewrite
 
@@ -171,17 +171,17 @@ class RewriteChoice:
         settings = self._candidate.settings
         channels = self.channels[region.anchor.name]
         # A range or a method that the user chose is for the whole tensor.
-        by_token = _allows_per_token_scales(settings) and region.anchor.name in self._with_searched_range
+        by_token = _allows_per_token_scales(self._candidate) and region.anchor.name in self._with_searched_range
         per_token = static
         if by_token:
             tried = row_form(region, sinks, channels, rows, noise_model, block=None, per_token=True)
-            per_token = _if_clearly_better(tried, otherwise=static)
+            per_token = _if_clearly_better(tried, static, noise_model)
 
         block = block_for(region.channels) if settings.refine == "best" else None
         rotated = per_token
         if block:
             tried = row_form(region, sinks, channels, rows, noise_model, block=block, per_token=by_token)
-            rotated = _if_clearly_better(tried, otherwise=per_token)
+            rotated = _if_clearly_better(tried, per_token, noise_model)
         return RegionForms(region, sinks, static, per_token, rotated)
 
     def _weight_spec(self, region: Region) -> OperandSpec | None:
@@ -195,7 +195,7 @@ class RewriteChoice:
 
 def row_regions(planned: PlannedModel, regions: Sequence[Region]) -> list[Region]:
     """The regions that could be rewritten at run time: one tensor with a scale of its own, which only products read."""
-    if not _allows_per_token_scales(planned.settings) and planned.settings.refine != "best":
+    if not _allows_per_token_scales(planned) and planned.settings.refine != "best":
         return []
     integer_groups = [group for group in planned.plan.groups if not group.spec.format.relative_noise]
     with_own_scale = {group.tensors[0] for group in integer_groups if len(group.tensors) == 1}
@@ -219,10 +219,11 @@ def worth_the_cost(savings: Array, costs: Array, allowance: float) -> Array:
     return is_taken
 
 
-def _allows_per_token_scales(settings: Settings) -> bool:
-    has_format = any(layer_format.has_per_token_scales for layer_format in settings.formats)
-    return has_format and not settings.static_scales
+def _allows_per_token_scales(planned: PlannedModel) -> bool:
+    return planned.settings.has_per_token_scales(planned.model) and not planned.settings.static_scales
 
 
-def _if_clearly_better(form: InputForm, otherwise: InputForm) -> InputForm:
-    return form if 0 < form.noise * CONSTANTS.least_own_gain < otherwise.noise else otherwise
+def _if_clearly_better(form: InputForm, otherwise: InputForm, noise_model: NoiseModel) -> InputForm:
+    has_own_kernels = noise_model.pays_for_each_node and form.per_token
+    least_gain = SMOOTHING.own_kernel_gain if has_own_kernels else CONSTANTS.least_own_gain
+    return form if 0 < form.noise * least_gain < otherwise.noise else otherwise

@@ -32,6 +32,7 @@ class Int8ForCpu(LayerFormat):
     options: ClassVar[Options] = INT8_OPTIONS
     quantizes_weights = True
     quantizes_activations = True
+    has_per_token_scales = True
 
     def activation_spec(self, bits: int, asymmetric: bool) -> OperandSpec:
         return OperandSpec(IntegerFormat("uint8", 0, 2**bits - 1, bits, asymmetric))
