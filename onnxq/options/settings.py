@@ -5,10 +5,12 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from onnxq.errors import Error, quoted
-from onnxq.graph.ir import Model
 from onnxq.options.override import Override
 from onnxq.options.validation import NAME_LISTS, require_choice
 from onnxq.targets import TARGETS, target_named
+
+if TYPE_CHECKING:  # `--help` reads this file, and onnx takes long to import
+    from onnxq.graph.ir import Model
 
 if TYPE_CHECKING:
     from onnxq.targets.formats.base import LayerFormat
@@ -78,7 +80,7 @@ class Settings:
         names = [self.format, *(override.format for override in self.overrides if override.format)]
         return [target_named(self.target).formats[name] for name in dict.fromkeys(names)]
 
-    def has_per_token_scales(self, model: Model) -> bool:
+    def has_per_token_scales(self, model: "Model") -> bool:
         """Whether the formats and the target allow them in this model."""
         has_format = any(layer_format.has_per_token_scales for layer_format in self.formats)
         return has_format and target_named(self.target).affords_per_token_scales(model)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from tests.helpers import session
-from tests.nets import F32, WORDS, Net, write_tokenizer, value
+from tests.nets import F32, WORDS, Net, value, write_tokenizer
 
 VOCABULARY, WIDTH, START, END, BANNED = 96, 32, 0, 1, 5
 FIRST_END = 90

@@ -1,5 +1,7 @@
 """For onnxruntime, the file does no work that the outputs do not need."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -56,18 +58,25 @@ def test_a_tensor_whose_shape_is_read_keeps_its_tokens():
 
 
 def convolutions(*widths):
+    """They are 1 x 1, or depthwise between equal widths under 100."""
     net = Net()
     x = net.input(["N", widths[0], 4, 4])
-    for index in range(len(widths) - 1):
-        x = net.op("Relu", net.conv(x, widths[index], widths[index + 1], kernel=1, name=f"conv{index}"))
+    for index, (inputs, outputs) in enumerate(pairwise(widths)):
+        shape = {"group": inputs} if inputs == outputs < 100 else {"kernel": 1}
+        x = net.op("Relu", net.conv(x, inputs, outputs, name=f"conv{index}", **shape))
     return net.model(net.op("Tanh", x))
 
 
 @pytest.mark.parametrize(
     ("widths", "in_float"),
-    [((3, 16, 128, 128, 16), ["conv0", "conv1"]), ((128, 128, 16, 128, 128), []), ((3, 16, 16, 16), [])],
+    [
+        ((3, 16, 16, 128, 128, 16, 16), ["conv0", "conv1", "conv2"]),
+        ((3, 16, 128, 128, 16, 16), []),
+        ((128, 128, 16, 16, 128, 128), []),
+        ((3, 16, 16, 32), []),
+    ],
 )
-def test_thin_convolutions_stay_float_only_before_the_first_thick_one(widths, in_float):
+def test_only_the_front_of_a_mobile_cnn_stays_float(widths, in_float):
     assert list(float_layers(onnxq.plan(convolutions(*widths), onnxq.Recipe(target="onnxruntime")))) == in_float
 
 

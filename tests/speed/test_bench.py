@@ -30,7 +30,7 @@ from tests.nets import Net, mlp, normal, value
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(bench, "_SECONDS", 0.2)
+    monkeypatch.setattr(bench, "SECONDS", 0.2)
 
 
 def test_a_model_with_a_hundredth_of_the_work_passes_the_gate_and_the_reverse_fails(folder):

@@ -16,11 +16,19 @@ _MOST_NODES = 512  # bounds each search
 
 
 def is_in_thin_front(layer: Layer) -> bool:
-    """Whether it is a thin convolution with only thin ones before it, and a thick one after it."""
+    """Whether it is among the thin convolutions before the first thick one, and one of those is depthwise."""
     node = layer.node
     if node.op != "Conv" or _is_thick(node):
         return False
-    return not _reaches_thick_layer(node, _producers) and _reaches_thick_layer(node, _readers)
+    before = _up_to_thick_layers(node, _producers)
+    if any(map(_is_thick, before)):
+        return False
+    after = _up_to_thick_layers(node, _readers)
+    return any(map(_is_thick, after)) and any(map(_is_depthwise, [*before, *after]))
+
+
+def _is_depthwise(node: Node) -> bool:
+    return node.kind == "Conv" and node.attrs.get("group", 1) > 1 and node.inputs[1].dim(1) == 1
 
 
 def _is_thick(node: Node) -> bool:
@@ -30,17 +38,16 @@ def _is_thick(node: Node) -> bool:
     return layer.weight_index is not None and layer.weight.size >= _LEAST_WORK * sum(channel_counts(layer))
 
 
-def _reaches_thick_layer(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> bool:
+def _up_to_thick_layers(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """The node, and those that it reaches in one direction without going past a thick layer."""
     found = [start]
     seen = {start}
     for node in found:
-        if _is_thick(node):
-            return True
-        if len(found) < _MOST_NODES:
+        if not _is_thick(node) and len(found) < _MOST_NODES:
             new = [other for other in dict.fromkeys(neighbours(node)) if other not in seen]
             found += new
             seen.update(new)
-    return False
+    return found
 
 
 def _producers(node: Node) -> list[Node]:
