@@ -67,7 +67,7 @@ def compare(
     if source is not None:
         data = source.data_of(data)
     if source is not None and other is not None and source.encoder is not None:
-        others = {"--layers": layers, "--runtime tensorrt": builder}
+        others = {"--layers": layers, "--min-agreement": min_agreement, "--runtime tensorrt": builder}
         refuse_for_two_models(others | judging_flags(task, labels, metric, output_mask, judge_output))
         compared = compare_folders(source, other, data, exact_runtime, gates, min_verdict)
         return ComparisonResult.of(compared.comparison, partial(_page, fp32, quantized), compared.files)

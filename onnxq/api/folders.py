@@ -48,14 +48,16 @@ class QuantizedFolder(Quantized):
         require_place(output, root, reports, self.files_read)
 
         sources = {name: model_files(root / name) for name in self._written}
+        source_files = [file for files in sources.values() for file in files]
+        sidecar_names = [file.name for files in sources.values() for file in files[1:]]
+        keeps_names = len(set(sidecar_names)) == len(sidecar_names)  # two results cannot share one sidecar
         models: dict[Path, Writer] = {}
         tables: dict[Path, Writer] = {}
         for name, written in self._written.items():
-            models |= model_writers(replace(written.model, files=sources[name]), Path(name), keeps_sidecar_name=True)
+            model = replace(written.model, files=sources[name])
+            models |= model_writers(model, Path(name), keeps_sidecar_name=keeps_names)
             tables |= _writers_beside(Path(name), written)
-        source_files = [file for files in sources.values() for file in files]
-        samples = [file for file in self.files_read if file.parent.resolve() != root.resolve()]
-        companions = Companions.of(self._layout, source_files, samples)
+        companions = Companions.of(self._layout, source_files, self.files_read)
         write_folder(output, companions.writers(root) | models | tables, reports)
 
         target = target_named(self.summary.target)
@@ -64,7 +66,7 @@ class QuantizedFolder(Quantized):
             output,
             [*(output / name for name in self._written), *reports],
             size=sum((output / name).stat().st_size for name in models),
-            source_size=sum(file.stat().st_size for file in source_files),
+            source_size=sum(file.stat().st_size for file in set(source_files)),
             usage=[*companions.notes(), *dict.fromkeys(usage)],
             warnings=[],
         )
@@ -125,7 +127,7 @@ def _loaded(layout: FolderLayout) -> FolderModels:
     encoder = None if layout.encoder is None else open_model(layout.encoder.path)
     forms = layout.main
     if "merged" in forms or len(forms) == 1:
-        main = open_model((forms.get("merged") or next(iter(forms.values()))).path)
+        main = open_model(layout.preferred.path)
     else:
         main = merged(open_model(forms["first step"].path), open_model(forms["later steps"].path))
     return FolderModels(layout, encoder, main)

@@ -8,7 +8,7 @@ from onnxq.errors import Error
 from onnxq.model_folder.settings import FolderSettings
 
 MOST_NEW_TOKENS = 64
-_NOT_GREEDY = {"num_beams": 1, "do_sample": False, "repetition_penalty": 1, "no_repeat_ngram_size": 0}
+_NOT_GREEDY = {"num_beams": 1, "do_sample": False, "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0}
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,9 @@ def _from(given: Mapping[str, Any]) -> GenerationSettings:
     forced = dict(given.get("forced_decoder_ids") or ())
     languages = {name.strip("<|>"): _id(token) for name, token in (given.get("lang_to_id") or {}).items()}
     if languages:  # a speech model of many languages
-        prompt.append(languages.get(str(given.get("language")).strip("<|>")))
-        prompt.append(_id(given["task_to_id"][given.get("task") or "transcribe"]))
+        prompt.append(languages.get(str(given.get("language")).strip("<|>"), forced.get(1)))
+        task = given.get("task")
+        prompt.append(_id(forced[2] if task is None and forced.get(2) else given["task_to_id"][task or "transcribe"]))
     else:
         while forced.get(len(prompt)) is not None:
             prompt.append(_id(forced[len(prompt)]))
@@ -57,6 +58,8 @@ def _from(given: Mapping[str, Any]) -> GenerationSettings:
 
     banned = [word[0] for word in given.get("bad_words_ids") or () if len(word) == 1]
     unused = [key for key, greedy in _NOT_GREEDY.items() if given.get(key) not in (None, greedy)]
+    if given.get("language") and None in prompt:  # it is given by its name, so the model detects it
+        unused.append("language")
     how = f"Generation is greedy, for up to {MOST_NEW_TOKENS} tokens"
     return GenerationSettings(
         prompt,

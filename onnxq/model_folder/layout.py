@@ -1,5 +1,6 @@
 """Finding the model in a folder: one file, or an encoder and the forms of its decoder."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +9,9 @@ from pathlib import Path
 from onnxq.data.folders import Folder
 from onnxq.errors import Error, quoted
 from onnxq.model_folder.model_files import ModelFile, Role
-from onnxq.model_folder.settings import FolderSettings
+from onnxq.model_folder.settings import HUB_SUBFOLDER, FolderSettings
 
-_HUB_SUBFOLDER = "onnx"
+_VARIANT_ENDING = re.compile(r"[_.-](O\d|b?fp?16|u?int\d|q|bnb4)")
 _MOST_FILES = 10_000
 _HOW_TO_CHOOSE = "Give one file as the model, or move the others out of the folder"
 
@@ -32,6 +33,11 @@ class FolderLayout:
     def model_files(self) -> list[ModelFile]:
         return [*([] if self.encoder is None else [self.encoder]), *self.main.values()]
 
+    @property
+    def preferred(self) -> ModelFile:
+        """The one model, or the decoder's merged form, or else that of its first step."""
+        return self.main.get("merged") or self.main.get("first step") or next(iter(self.main.values()))
+
     def name_of(self, file: ModelFile) -> str:
         """Its path inside the folder."""
         return file.path.relative_to(self.root).as_posix()
@@ -52,10 +58,15 @@ def source_layout(root: Path) -> FolderLayout:
 def layout_like(root: Path, source: FolderLayout | None) -> FolderLayout:
     """The model in a folder that is to be judged: the files with the source's names, or else its quantized ones."""
     paths = onnx_paths(root)
-    names = [] if source is None else [source.name_of(file) for file in source.model_files]
-    same_names = [root / name for name in names if root / name in paths]
-    files = _readable(same_names or paths)
-    return _layout_of(root, [file for file in files if file.is_quantized and not same_names] or files)
+    if source is not None:
+        twins = {file.path: root / source.name_of(file) for file in source.model_files}
+        needed = [file for file in (source.encoder, source.preferred) if file is not None]
+        if all(twins[file.path] in paths for file in needed):
+            return _layout_of(root, [ModelFile.at(path) for path in twins.values() if path in paths])
+
+    files = _readable(paths)
+    quantized = [file for file in files if file.is_quantized]
+    return _layout_of(root, quantized or files)
 
 
 def onnx_paths(root: Path) -> list[Path]:
@@ -65,7 +76,7 @@ def onnx_paths(root: Path) -> list[Path]:
     if named:
         return named
     everywhere = [path for path in files if path.suffix.lower() == ".onnx"]
-    for folder in (root, root / _HUB_SUBFOLDER):
+    for folder in (root, root / HUB_SUBFOLDER):
         if paths := [path for path in everywhere if path.parent == folder]:
             return paths
     if everywhere:
@@ -87,13 +98,14 @@ def files_in(root: Path) -> list[Path]:
 
 
 def _readable(paths: Sequence[Path]) -> list[ModelFile]:
-    """A variant that cannot be read, such as one that Git LFS has not fetched, is passed over. Any other is refused."""
+    """A file that cannot be read is refused, unless its name shows it to be a variant that would not be the source."""
     files: list[ModelFile] = []
     for path in sorted(paths, key=lambda path: (len(path.stem), path)):
         try:
             files.append(ModelFile.at(path))
         except Error:
-            if not any(path.stem.startswith(file.path.stem) for file in files):
+            endings = (path.stem.removeprefix(file.path.stem) for file in files)
+            if not any(map(_VARIANT_ENDING.match, endings)):
                 raise
     return files
 

@@ -58,7 +58,8 @@ class ModelFile:
 
     @property
     def role(self) -> Role:
-        if not any(_type(info) in _INTEGERS and _rank(info) == 2 for info in self.inputs):
+        unmasked = [info for info in self.inputs if "mask" not in info.name.lower()]
+        if not any(_type(info) in _INTEGERS and _rank(info) == 2 for info in unmasked):
             return "plain"
         given_cache = [info for info in self.outputs if _rank(info) == 4 and _CACHE_OUTPUT.search(info.name)]
         roles = {state_role(info.name) for info in given_cache}

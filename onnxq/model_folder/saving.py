@@ -1,6 +1,5 @@
 """Writing the quantized copy of a folder. It appears whole or not at all, and the source is never changed."""
 
-import os
 import secrets
 import shutil
 from collections.abc import Iterable, Mapping
@@ -13,6 +12,7 @@ from typing import BinaryIO
 from onnxq.errors import Error, quoted
 from onnxq.files import Writer, beside, require_writable, write_together, writing
 from onnxq.model_folder.layout import FolderLayout, files_in
+from onnxq.model_folder.settings import DATA_SETTINGS
 
 # Weights in any form. The quantized models take their place.
 _WEIGHT_SUFFIXES = frozenset(
@@ -46,19 +46,20 @@ class Companions:
     left_out: list[Path]
 
     @staticmethod
-    def of(layout: FolderLayout, model_files: Iterable[Path], samples: Iterable[Path]) -> "Companions":
-        """`model_files` includes the sidecars. `samples` may lie in the folder, and are no part of the model."""
+    def of(layout: FolderLayout, model_files: Iterable[Path], files_read: Iterable[Path]) -> "Companions":
+        """`model_files` includes the sidecars. Of `files_read`, all but the settings are the user's own data."""
         root = layout.root
-        not_listed = {os.path.abspath(path) for path in (*model_files, *samples)}  # noqa: PTH100  (it keeps links)
+        samples = [path for path in files_read if path.name not in DATA_SETTINGS]
+        not_listed = {_place(path) for path in (*model_files, *samples)}
         # A download cache links all of a model's files into one other folder.
         homes = {root.resolve(), *(file.path.resolve().parent for file in layout.model_files)}
         copied = []
         left_out = []
         for path in files_in(root):
-            if os.path.abspath(path) in not_listed:  # noqa: PTH100
+            if _place(path) in not_listed:
                 continue
             is_inside = any(path.resolve().is_relative_to(home) for home in homes)
-            if is_inside and path.is_file() and _is_setting(path):
+            if is_inside and path.is_file() and _is_needed(path, root):
                 copied.append(path.relative_to(root))
             else:
                 left_out.append(path.relative_to(root))
@@ -76,6 +77,8 @@ class Companions:
 
 def default_output(root: Path, layer_format: str) -> Path:
     """FOLDER.FORMAT, beside the folder."""
+    if root.absolute().parent.name == "snapshots":
+        raise Error(f"{root}: got a folder in a download cache, which is no place for the result. Give -o")
     named = root if root.name not in ("", "..") else root.resolve()
     return named.with_name(f"{named.name}.{layer_format}")
 
@@ -97,8 +100,8 @@ def require_place(output: Path, source: Path, reports: Iterable[Path], files_rea
     expected = {output / name for name in sources}
     for model in [path for path in expected if path.suffix.lower() == ".onnx"]:
         expected |= {model.with_name(f"{model.name}.data"), *(beside(model, ending) for ending in _OWN_ENDINGS)}
-    known = {path.resolve() for path in (*expected, *reports)} - {path.resolve() for path in files_read}
-    foreign = [path for path in held if path.resolve() not in known]
+    known = set(map(_place, (*expected, *reports))) - set(map(_place, files_read))
+    foreign = [path for path in held if _place(path) not in known]
     if foreign or not any(path.name.endswith(_OWN_ENDINGS) for path in held):
         names = quoted((path.relative_to(output).as_posix() for path in foreign or held), 3)
         raise Error(
@@ -129,9 +132,17 @@ def write_folder(output: Path, files: Mapping[Path, Writer], reports: Mapping[Pa
                 shutil.rmtree(folder)
 
 
-def _is_setting(path: Path) -> bool:
-    is_weights = path.suffix.lower() in _WEIGHT_SUFFIXES or ".onnx" in path.name.lower()
-    return not is_weights and not path.name.endswith(_OWN_ENDINGS) and path.stat().st_size <= _LARGEST_COPIED_BYTES
+def _place(path: Path) -> Path:
+    """One spelling for each entry of a folder. Unlike `resolve`, it tells two links to one file apart."""
+    return path.parent.resolve() / path.name
+
+
+def _is_needed(path: Path, root: Path) -> bool:
+    """Weights are, if they belong to a module that runs after the model, such as sentence-transformers' Dense."""
+    if ".onnx" in path.name.lower() or path.name.endswith(_OWN_ENDINGS) or path.stat().st_size > _LARGEST_COPIED_BYTES:
+        return False
+    is_in_module = path.parent != root and path.with_name("config.json").is_file() and (root / "modules.json").is_file()
+    return is_in_module or path.suffix.lower() not in _WEIGHT_SUFFIXES
 
 
 def _copy(source: Path, file: BinaryIO) -> None:

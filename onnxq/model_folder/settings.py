@@ -18,18 +18,22 @@ from onnxq.files import read_json_object
 from onnxq.graph.ir import Model
 from onnxq.graph.state import cache_inputs
 
+HUB_SUBFOLDER = "onnx"
 _GENAI = "genai_config.json"
+_TOKENIZER = "tokenizer.json"
+_PREPROCESSOR = "preprocessor_config.json"
+DATA_SETTINGS = (_TOKENIZER, _PREPROCESSOR)
 
 
 @dataclass(frozen=True)
 class FolderSettings:
-    """The files of settings at the top of one folder."""
+    """The files of settings at the top of one folder, or else beside its models."""
 
     root: Path
 
     @property
     def tokenizer(self) -> Path | None:
-        return self._existing("tokenizer.json")
+        return self._existing(_TOKENIZER)
 
     def generation(self) -> dict[str, Any]:
         """What transformers generates by: generation_config.json, and else config.json."""
@@ -53,8 +57,9 @@ class FolderSettings:
         data = source if isinstance(source, Data) else Data(source)
         if data.tokenizer is None and (data.column or _holds_texts(data.source)):
             data = replace(data, tokenizer=self.tokenizer)
-        if data.preprocessor is None and not data.has_image_options and _holds_media(data.source):
-            data = replace(data, preprocessor=self._existing("preprocessor_config.json"))
+        preprocessor = self._existing(_PREPROCESSOR)
+        if data.preprocessor is None and preprocessor is not None and _holds_media(data.source):
+            data = _with_preprocessor(data, preprocessor)
         return replace(data, dim=self._head_size_dims(model) | parse_dims(data.dim))
 
     def _head_size_dims(self, model: Model) -> dict[str, tuple[int, int]]:
@@ -71,11 +76,24 @@ class FolderSettings:
         return model
 
     def _existing(self, name: str) -> Path | None:
-        return self.root / name if (self.root / name).is_file() else None
+        paths = (self.root / name, self.root / HUB_SUBFOLDER / name)
+        return next(filter(Path.is_file, paths), None)
 
     def _read(self, name: str) -> dict[str, Any]:
         path = self._existing(name)
         return {} if path is None else read_json_object(path, f"a {name}")
+
+
+def _with_preprocessor(data: Data, preprocessor: Path) -> Data:
+    """Options for images take its place only if they say how the pixels are normalized too."""
+    if not data.has_image_options:
+        return replace(data, preprocessor=preprocessor)
+    if all(option is None for option in (data.preprocess, data.mean, data.std)):
+        raise Error(
+            f"got --size or --bgr alone, which would drop the normalization of {preprocessor}. Give --preprocess, or "
+            "--mean and --std too, or an edited copy of that file as --preprocessor"
+        )
+    return data
 
 
 def _holds_media(source: Any) -> bool:

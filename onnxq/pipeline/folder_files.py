@@ -62,8 +62,7 @@ def _branch_for(file: ModelFile, decoder: Outcome, profile: DataProfile | None) 
 def joint_summary(layout: FolderLayout, encoder: Summary, decoder: Summary) -> Summary:
     """The summary of an encoder and a decoder, before they are judged together."""
     assert layout.encoder is not None
-    decoder_file = layout.main.get("merged") or next(iter(layout.main.values()))
-    parts = {layout.name_of(layout.encoder): encoder, layout.name_of(decoder_file): decoder}
+    parts = {layout.name_of(layout.encoder): encoder, layout.name_of(layout.preferred): decoder}
     layers = []
     findings = []
     warnings = []

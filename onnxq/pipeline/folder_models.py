@@ -61,6 +61,7 @@ class FolderModels:
         assert self.encoder is not None
         if (data.batch_size or 1) > 1 or data.state:
             raise Error("an encoder and a decoder generate for one sample at a time. Drop --batch-size and --state")
+        self.decoding(data)  # so that a missing library is named before the work, and not after it
         return open_samples(data, runnable(self.encoder), runtime, repeated=True)
 
     def generator(self, runtime: Runtime, settings: GenerationSettings | None = None) -> Generator:
@@ -68,9 +69,9 @@ class FolderModels:
         encoder, decoder = (with_half_rounding(runnable(model), runtime) for model in self.models)
         return Generator(encoder, decoder, settings or self.generation, runtime)
 
-    def decoding(self) -> Decode:
+    def decoding(self, data: Data) -> Decode:
         """From tokens to text. Without a tokenizer, each token stands as its number."""
-        path = self.layout.settings.tokenizer
+        path = self.layout.settings.tokenizer if data.tokenizer is None else Path(data.tokenizer)
         if path is not None:
             return TokenizerFile(path).whole.decode
         settings = self.generation
@@ -82,7 +83,7 @@ def judged_together(
 ) -> Comparison:
     """The figures of the second folder's texts, with no verdict yet. The batches are among the last of `samples`."""
     generators = fp32.generator(runtime), other.generator(runtime, fp32.generation)
-    result = compare_generation(*generators, batches, fp32.decoding())
+    result = compare_generation(*generators, batches, fp32.decoding(samples[-1].data))
     del generators
     result = with_inputs(result, runnable(fp32.models[0]), samples, samples[-1].peek(1)[0], runtime)
     return replace(with_layer_counts(result, *other.models), notes=result.notes + fp32.generation.notes)

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from onnxq.data.batch import Batch
-from onnxq.data.dims import GivenDims, dims_of_each
+from onnxq.data.dims import dims_of_each
 from onnxq.data.disk_cache import DiskCache
 from onnxq.data.options import Data
 from onnxq.data.profile import DataProfile
@@ -63,6 +63,14 @@ class _SampleSplit:
         return [] if self.origin == "calibration" else list(islice(self.judging, FEW))
 
 
+@dataclass(frozen=True)
+class _Recording:
+    """Each model's feeds for some samples, or None for no samples."""
+
+    encoder: Feeds | None = None
+    decoder: Feeds | None = None
+
+
 def quantize_folder(folder: FolderModels, request: Request) -> FolderOutcome:
     """`request` is for the folder's main model."""
     request = replace(request, data=folder.data_of(request.data), eval_data=folder.data_of(request.eval_data))
@@ -73,29 +81,32 @@ def quantize_folder(folder: FolderModels, request: Request) -> FolderOutcome:
 
 
 def _quantize_together(folder: FolderModels, request: Request) -> FolderOutcome:
+    assert folder.encoder is not None
     runtime = request.executor.runtime
-    recipes = _recipe_of_each(folder.models, request.recipe)
-    dims = dims_of_each(folder.models, request.dim or getattr(request.data or request.eval_data, "dim", None))
+    encoder_recipe, decoder_recipe = _recipe_of_each(folder.models, request.recipe)
+    given_dims = request.dim or getattr(request.data or request.eval_data, "dim", None)
+    encoder_dims, decoder_dims = dims_of_each(folder.models, given_dims)
     split = _split_samples(folder, request)
 
     # Record what each model reads when FP32 generates, and quantize it on that.
     calibrating = _recorded(folder, split.calibrating, runtime)
     held_out = _recorded(folder, split.few_held_out(), runtime)
-    recipes[0] = replace(recipes[0], output_mask=split.mask)
+    encoder_recipe = replace(encoder_recipe, output_mask=split.mask)
     if split.samples:
-        recipes[1] = replace(recipes[1], judge_output=[DecoderInputs(folder.main).logits])
-    encoder, decoder = (
-        quantize(_part_request(request, *arguments))
-        for arguments in zip(folder.models, recipes, calibrating, held_out, dims, strict=True)
-    )
-    models = written_models(folder.layout, encoder, decoder, _profiles_by_branch(calibrating[1] or ()))
+        decoder_recipe = replace(decoder_recipe, judge_output=[DecoderInputs(folder.main).logits])
+    encoder_request = replace(request, model=folder.encoder, recipe=encoder_recipe, dim=encoder_dims)
+    decoder_request = replace(request, model=folder.main, recipe=decoder_recipe, dim=decoder_dims)
+    encoder = _quantize_part(encoder_request, calibrating.encoder, held_out.encoder)
+    decoder = _quantize_part(decoder_request, calibrating.decoder, held_out.decoder)
+    models = written_models(folder.layout, encoder, decoder, _profiles_by_branch(calibrating.decoder or ()))
     summary = joint_summary(folder.layout, encoder.summary, decoder.summary)
 
     # Judge and time them as a user runs them.
     if split.samples:
         quantized = replace(folder, encoder=encoder.model, main=decoder.model)
         comparison = judged_together(folder, quantized, split.judging, split.samples, runtime)
-        comparison = with_generation_verdict(comparison, Gates(), request.min_verdict, split.origin)
+        min_verdict = request.min_verdict or ("bad" if request.gates else None)  # each model has met the budget
+        comparison = with_generation_verdict(comparison, Gates(), min_verdict, split.origin)
         calibrated = sum(1 for _ in split.calibrating)
         summary = replace(summary, comparison=comparison, judged_on=split.origin, calibration_samples=calibrated)
         if not target_named(summary.target).is_tensorrt:
@@ -142,28 +153,26 @@ def _split_samples(folder: FolderModels, request: Request) -> _SampleSplit:
     return _SampleSplit(samples, DiskCache(others), DiskCache(calibration.selected(Selection(aside))), "set aside")
 
 
-def _recorded(folder: FolderModels, batches: Iterable[Batch], runtime: Runtime) -> list[Feeds | None]:
-    """The encoder's feeds for some samples, and the decoder's."""
+def _recorded(folder: FolderModels, batches: Iterable[Batch], runtime: Runtime) -> _Recording:
     if next(iter(batches), None) is None:
-        return [None, None]
-    feeds = (batch.feed for batch in batches), decoder_feeds(folder.generator(runtime), batches)
-    return [DiskCache(stream).filled() for stream in feeds]
+        return _Recording()
+    return _Recording(
+        encoder=DiskCache(batch.feed for batch in batches).filled(),
+        decoder=DiskCache(decoder_feeds(folder.generator(runtime), batches)).filled(),
+    )
 
 
-def _part_request(
-    request: Request, model: Model, recipe: Recipe, feeds: Feeds | None, held_out: Feeds | None, dim: GivenDims
-) -> Request:
-    return replace(
+def _quantize_part(request: Request, calibrating: Feeds | None, held_out: Feeds | None) -> Outcome:
+    """One of the two models, on recorded feeds in place of the user's data."""
+    request = replace(
         request,
-        model=model,
-        recipe=recipe,
-        data=None if feeds is None else Data(feeds, dim=dim),
-        eval_data=None if held_out is None else Data(held_out, dim=dim),
-        dim=dim,
+        data=None if calibrating is None else Data(calibrating, dim=request.dim),
+        eval_data=None if held_out is None else Data(held_out, dim=request.dim),
         criteria=Criteria(gates=request.gates),
         min_verdict="bad",
         is_part=True,
     )
+    return quantize(request)
 
 
 def _profiles_by_branch(feeds: Feeds) -> dict[bool, DataProfile]:

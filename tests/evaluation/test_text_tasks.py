@@ -47,6 +47,7 @@ def test_edit_distance_is_the_recursive_one(want, got):
 
 def test_words_leave_out_case_and_punctuation():
     assert words_of("Hello, it's\t42 你好!") == ["hello", "its", "42", "你", "好"]
+    assert words_of("दिल") != words_of("दाल")
 
 
 @pytest.mark.parametrize(("texts", "changed_share"), [(12, 0.2), (40, 0.1), (40, 0.5)])

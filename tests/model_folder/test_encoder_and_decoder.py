@@ -112,6 +112,30 @@ def test_for_tensorrt_each_branch_has_its_own_constants_and_the_merged_file_buil
     assert onnxq.check(merged, build=True).built
 
 
+def test_models_that_share_a_sidecar_get_one_each_and_the_samples_stay_behind(tmp_path):
+    source = save_export(tmp_path / "in", ("first",))
+    for path in source.glob("*.onnx"):
+        onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights.data")  # it appends
+    (source / "private.txt").write_text("\n".join(SEEN[:6]))
+    onnxq.quantize(source, source / "private.txt", onnxq.Recipe(method="max", remainder="fp32", weights="pair")).save(
+        tmp_path / "out"
+    )
+    assert not (tmp_path / "out" / "private.txt").exists()
+    assert (tmp_path / "out" / "tokenizer.json").exists()
+    assert onnxq.compare(source, tmp_path / "out", UNSEEN[:4]).sqnr_db > 10
+
+
+def test_a_damaged_decoder_is_no_variant(tmp_path):
+    source = save_export(tmp_path / "in")
+    (source / FILES["merged"]).write_bytes((source / FILES["merged"]).read_bytes()[:999])
+    with pytest.raises(onnxq.Error, match=r"merged\.onnx: got a truncated"):
+        onnxq.quantize(source, SEEN)
+
+
+def test_forms_of_one_decoder_compare_as_equal(source, tmp_path):
+    assert onnxq.compare(source, save_export(tmp_path / "split", ("first", "later")), UNSEEN[:3]).task.score == 100
+
+
 def test_a_pattern_applies_to_the_model_that_has_it(source):
     result = onnxq.quantize(source, SEEN[:6], onnxq.Recipe(target="onnxruntime", method="max", exclude="cross"))
     assert [name for name, kind in layer_formats(result).items() if kind is None] == [f"{FILES['merged']}: cross"]
@@ -135,6 +159,10 @@ def test_bench_times_whole_texts(source, quantized, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "prompt"),
     [
+        (
+            {"lang_to_id": {"<|en|>": 2}, "task_to_id": {"transcribe": 3}, "forced_decoder_ids": [[1, 7], [2, 5]]},
+            [9, 7, 5],
+        ),
         ({"forced_bos_token_id": 0}, [9, 0]),
         ({"forced_decoder_ids": [[1, 4]], "no_timestamps_token_id": 4}, [9, 4]),
         ({"lang_to_id": {"<|en|>": 2}, "task_to_id": {"transcribe": 3}, "no_timestamps_token_id": 4}, [9, None, 3, 4]),

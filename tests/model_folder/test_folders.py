@@ -56,6 +56,7 @@ def test_the_float_model_is_taken_with_its_preprocessor(hub):
     compared = onnxq.compare("hub", "hub.int8", "photos")
     assert compared.sqnr_db == pytest.approx(onnxq.compare(cnn(), "hub.int8/onnx/model.onnx", arrays).sqnr_db, abs=0.5)
     assert "Passed" in cli("check hub.int8")
+    assert "would drop the normalization" in cli("quantize hub --data photos --size 8", status=2)
 
 
 def test_a_folder_with_no_clear_model_is_refused_with_what_it_has(hub):

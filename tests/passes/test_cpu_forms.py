@@ -57,6 +57,13 @@ def test_a_tensor_whose_shape_is_read_keeps_its_tokens():
     np.testing.assert_allclose(first_token, run(source, UNSEEN)[0], atol=1)
 
 
+def test_a_shift_that_is_added_back_to_its_own_input_stays():
+    net = Net()
+    biased = net.op("Add", net.dense(net.input(["N", 12, 32])), net.weight(32))
+    source = net.model(net.op("Add", biased, net.op("Add", biased, np.full(32, 5.0))))
+    assert error_db(source, quantize(source, SEEN, method="max", **CPU), UNSEEN) > 30
+
+
 def convolutions(*widths):
     """They are 1 x 1, or depthwise between equal widths under 100."""
     net = Net()

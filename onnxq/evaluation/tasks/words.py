@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,8 +35,8 @@ class TextTask(Task):
 
 
 def words_of(text: str) -> list[str]:
-    """Without case and punctuation. In a script that has no spaces, each letter is a word."""
-    kept = "".join(char for char in text.lower() if char.isalnum() or char.isspace())
+    """Only letters, their marks and digits count, without case. In a script that has no spaces, each letter is a word."""
+    kept = "".join(char for char in text.lower() if char.isspace() or unicodedata.category(char)[0] in "LMN")
     return _UNSPACED_LETTER.sub(r" \1 ", kept).split()
 
 

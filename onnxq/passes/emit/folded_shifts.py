@@ -27,7 +27,7 @@ def _fold(model: Model, centring: Node, with_pairs: Container[str]) -> None:
     biases = [bias for skip in skips if skip.name not in with_pairs and (bias := _bias_beside(skip, data))]
     if shift is None or shift.ndim != 1 or offset is None or offset[0].graph is not centring.graph:
         return
-    if data.is_output or not skips or len(biases) < len(skips):
+    if data.is_output or not skips or len(biases) < len(skips) or any(add is centring for add, _ in biases):
         return
 
     _add_to(model, offset, shift)
