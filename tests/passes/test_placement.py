@@ -173,3 +173,17 @@ def test_attention_with_a_learned_query_is_float_as_a_whole():
     scores = net.op("MatMul", net.weight(16, 32), net.op("Transpose", net.dense(x), perm=[0, 2, 1]), name="scores")
     model = net.model(net.dense(net.op("MatMul", net.op("Softmax", scores), net.dense(x), name="mixing")))
     assert float_layers(onnxq.plan(model)).keys() == {"scores", "mixing"}
+
+
+@pytest.mark.parametrize(
+    ("channels", "strides", "in_float"), [(1, [5, 2, 2, 1, 2], 3), (16, [2, 2], 0), (1, [5, 1], 0)]
+)
+def test_the_convolutions_that_turn_a_waveform_into_frames_stay_float(channels, strides, in_float):
+    net = Net()
+    x = net.input(["N", channels, 4000])
+    for index, stride in enumerate(strides):
+        weight = net.weight(32, 32 if index else channels, 16)
+        x = net.op("Relu", net.op("Conv", x, weight, strides=[stride], name=f"conv{index}"))
+    model = net.model(net.dense(net.op("Transpose", x, perm=[0, 2, 1])))
+    assert list(float_layers(onnxq.plan(model))) == [f"conv{index}" for index in range(in_float)]
+    assert not float_layers(onnxq.plan(model, onnxq.Recipe(include="conv*")))

@@ -35,7 +35,7 @@ class TextTask(Task):
 
 
 def words_of(text: str) -> list[str]:
-    """Only letters, their marks and digits count, without case. In a script that has no spaces, each letter is a word."""
+    """Of letters, their marks and digits, without case. In a script that has no spaces, each letter is a word."""
     kept = "".join(char for char in text.lower() if char.isspace() or unicodedata.category(char)[0] in "LMN")
     return _UNSPACED_LETTER.sub(r" \1 ", kept).split()
 

@@ -5,7 +5,7 @@ A layer stays float, with the first of these reasons that holds:
 1. The user excluded it.
 2. An earlier stage left it in float, as a search for accuracy does.
 3. Its format or its operands rule it out.
-4. It would be no faster.
+4. It would be no faster, or it reads a waveform.
 5. A tensor that it needs quantized can have no scale.
 6. Its fused kernel needs another layer, which is float or in another format.
 
@@ -28,6 +28,7 @@ from onnxq.passes.plan.constraints import Constraints
 from onnxq.passes.plan.mixtures import Formats
 from onnxq.passes.plan.selection import UserChoices
 from onnxq.passes.plan.types import PlannedLayer
+from onnxq.passes.plan.waveform_front import WAVEFORM_FRONT, waveform_front
 from onnxq.targets import target_named
 from onnxq.targets.formats.base import LayerFormat
 from onnxq.targets.formats.fp16 import LEFT_FOR_FP16
@@ -37,6 +38,7 @@ def choose_layers(
     nodes: Sequence[Node], formats: Formats, constraints: Constraints, settings: Settings
 ) -> tuple[list[PlannedLayer], list[Layer]]:
     """The decision for every compute node, and the layers that need new quantizers."""
+    front = waveform_front(nodes)
     planned = []
     to_quantize = []
     for node in nodes:
@@ -44,7 +46,7 @@ def choose_layers(
             continue
         if node.kind in LAYER_OPS:
             layer = as_layer(node)
-            decision = _plan_layer(layer, formats[node], constraints)
+            decision = _plan_layer(layer, formats[node], constraints, reads_waveform=node in front)
             planned.append(decision)
             if decision.is_quantized and not _is_quantized_in_source(layer, formats[node]):
                 to_quantize.append(layer)
@@ -58,13 +60,18 @@ def choose_layers(
     return planned, [layer for layer in to_quantize if layer.node.name not in unfused]
 
 
-def _plan_layer(layer: Layer, layer_format: LayerFormat, constraints: Constraints) -> PlannedLayer:
+def _plan_layer(
+    layer: Layer, layer_format: LayerFormat, constraints: Constraints, *, reads_waveform: bool
+) -> PlannedLayer:
     is_given = any(_quantized_operands(layer))
     if _is_quantized_in_source(layer, layer_format):
         reason = None
     else:
         is_forced = is_given or constraints.choices.includes(layer.node)
         reason = _float_reason(layer, layer_format, constraints, is_forced=is_forced)
+        is_wanted = is_forced or layer.node.name in constraints.quantized_before
+        if reason is None and reads_waveform and not is_wanted:
+            reason = WAVEFORM_FRONT
     return PlannedLayer(
         name=layer.node.name,
         op=layer.node.op,
