@@ -86,7 +86,8 @@ def _outputs(backend: Backend, model: Model, batches: Iterable[Batch]) -> Iterat
 
 
 def _as_arrays(outputs: Outputs) -> _Arrays:
-    return {name: as_array(value) for name, value in outputs.items()}
+    """Copies, as an output of onnxruntime keeps all its session's working memory from being freed."""
+    return {name: as_array(value).copy() for name, value in outputs.items()}
 
 
 def _as_many_as_fit(runs: Iterable[_Arrays]) -> list[_Arrays]:

@@ -40,6 +40,7 @@ def spill_weights(model: Model) -> None:
     for tensor, offset in zip(weights, offsets, strict=True):
         values = tensor.values
         tensor.values = np.frombuffer(content, values.dtype, values.size, offset).reshape(values.shape)
+    release_mapped()  # the weights that these were made from
 
 
 def is_huge_model(model: Model) -> bool:

@@ -1,5 +1,6 @@
 """What onnxruntime makes of a file when the user sets no option."""
 
+import weakref
 from functools import cache
 
 import numpy as np
@@ -13,6 +14,7 @@ from onnxq.evaluation.plain_session import plain_session_warnings
 from onnxq.evaluation.reference import Reference
 from onnxq.graph.load import load
 from onnxq.runtime.ort_backends import Runtime
+from onnxq.runtime.ort_session import Session
 from tests.helpers import error_db, ops, optimized_ops, quantize, run, sqnr
 from tests.nets import F32, ZERO, Net, cnn, normal, pair, value, with_control_flow
 
@@ -210,6 +212,28 @@ def test_outputs_that_are_labels_or_vary_in_shape(words):
     source, model = quantized("relu", ENDINGS[words])
     assert warnings_of(source, model) == []
     assert words in warnings_of(source, without_barriers(model))[0]
+
+
+def test_no_output_of_the_plain_session_is_kept_while_the_exact_one_loads(monkeypatch):
+    """Such an output holds all its session's working memory, which is gigabytes for a large model."""
+    source, model = quantized("relu")
+    outputs, alive = [], []
+    run_session, open_exact = Session.run, Runtime.open
+
+    def watched_run(session, *arguments):
+        result = run_session(session, *arguments)
+        outputs.extend(map(weakref.ref, result.values()))
+        return result
+
+    def watched_open(runtime, *arguments, **options):
+        alive.append([output() is not None for output in outputs[-4:]])
+        return open_exact(runtime, *arguments, **options)
+
+    monkeypatch.setattr(Session, "run", watched_run)
+    monkeypatch.setattr(Runtime, "open", watched_open)
+    assert warnings_of(source, model) == []
+    assert alive[-1]
+    assert not any(alive[-1])
 
 
 def test_with_no_samples_it_only_loads_the_model():

@@ -9,6 +9,7 @@ import onnxq
 from onnxq.graph import spill
 from onnxq.refine import refinement
 from onnxq.refine.measuring import cuts
+from onnxq.refine.rewrites import applying
 from onnxq.refine.steps import STEPS
 from onnxq.refine.techniques import sequential_fit
 from onnxq.runtime.crossing import CrossingTensors
@@ -96,6 +97,18 @@ def test_spilled_weights_give_the_same_file_and_leave_none_behind(monkeypatch, t
     assert quantize(model, data).model == in_memory.model
     assert mapped
     assert not list(tmp_path.iterdir())
+
+
+def test_a_huge_model_spills_as_it_is_rewritten_and_gives_the_same_file(monkeypatch):
+    model, data = residual_stack(4, 128), normal(32, 8, 128) * np.geomspace(0.03, 30, 128, dtype=F32)
+    mapped = []
+    monkeypatch.setattr(spill, "LEAST_SPILLED_BYTES", 1)
+    monkeypatch.setattr(spill, "note_mapped", mapped.append)
+    usual = quantize(model, data)
+    usual_spills = len(mapped)
+    monkeypatch.setattr(applying, "is_huge_model", lambda _: True)
+    assert quantize(model, data).model == usual.model
+    assert len(mapped) > 2 * usual_spills
 
 
 @pytest.mark.parametrize("good_files", [0, 3, 8, 14])

@@ -19,7 +19,7 @@ from onnxq.graph.linear import (
 )
 from onnxq.graph.per_token import add_row_scales
 from onnxq.graph.rotation import add_rotation
-from onnxq.graph.spill import spill_weights
+from onnxq.graph.spill import is_huge_model, spill_weights
 from onnxq.numerics.arrays import Array
 from onnxq.refine.rewrites.regions import Region, channel_constant, folding_region, inserted_region, sinks_among
 from onnxq.storage.metadata import ChannelTransform
@@ -37,11 +37,14 @@ def apply_rewrites(prepared: Model, rewrites: Sequence[Rewrite]) -> tuple[Model,
     tensors = model.tensors()
     nodes = model.nodes_by_name()
     changes: dict[str, ChannelTransform] = {}
+    is_huge = is_huge_model(model)
     for rewrite in rewrites:
         if rewrite.kind in RUN_TIME_KINDS:
             _rewrite_rows(model, rewrite, nodes)
         else:
             changes |= _rewrite_channels(model, rewrite, tensors, nodes)
+        if is_huge:
+            spill_weights(model)
     model.tidy()
     spill_weights(model)
     return model, changes
