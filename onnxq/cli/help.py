@@ -15,7 +15,7 @@ GROUPS = {
     ),
     "Saved statistics and scales": "--stats --scales --refresh-weight-scales --all-tensors",
     "The form of the model": (
-        "--block-size --weights --asymmetric --full-range-weights --max-batch --weight-bits --activation-bits"
+        "--block-size --weights --asymmetric --full-range-weights --prefer --max-batch --weight-bits --activation-bits"
     ),
     "Where it runs": "--runtime --provider --op-library --scheduler",
 }

@@ -14,7 +14,7 @@ from onnxq.errors import Error
 from onnxq.evaluation.task_names import TASK_NAMES
 from onnxq.files import file_path, require_writable
 from onnxq.options.recipe import Recipe
-from onnxq.options.validation import KL_VARIANTS, METHODS, REFINEMENTS, WEIGHT_SCALES
+from onnxq.options.validation import KL_VARIANTS, METHODS, PREFERENCES, REFINEMENTS, WEIGHT_SCALES
 from onnxq.targets import TARGETS
 from onnxq.targets.formats import FORMATS
 
@@ -102,6 +102,9 @@ recipe_options = _group(
     click.option("--all-tensors", is_flag=True, default=None, help="List every activation in the scale table."),
     click.option("--asymmetric", is_flag=True, default=None, help="Use zero points. For --target onnxruntime."),
     click.option("--full-range-weights", is_flag=True, default=None, help="For onnxruntime on VNNI, AMX or ARM CPUs."),
+    click.option(
+        "--prefer", type=click.Choice(PREFERENCES), help="For onnxruntime. [speed; accuracy for text to text]"
+    ),
     click.option("--max-batch", type=int, metavar="N", help="The largest batch for TensorRT to build for."),
     click.option("--weight-bits", type=int, metavar="N", help="From 2 to 8. [8]"),
     click.option("--activation-bits", type=int, metavar="N", help="From 2 to 8. [8]"),

@@ -20,6 +20,8 @@ class NumberFormat(ABC):
     bits: int = 8
     asymmetric: bool = False
     """Whether the zero point is free. Otherwise a range is centred on zero, or may start there if unsigned."""
+    is_stored_unsigned: bool = False
+    """Whether a file holds these int8 levels and their zero point as uint8, each raised by 128."""
     finest_step: ClassVar[float] = 1.0
     """The distance between the two levels next to zero."""
     relative_noise: ClassVar[float] = 0.0

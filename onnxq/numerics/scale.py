@@ -1,7 +1,7 @@
 """Scales, which map real values onto the levels of a number format."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from onnxq.numerics.number_format import NumberFormat
 SMALLEST_SCALE = 1e-18
 # How far past the last level a value still counts as covered. Well under a half, as FP16 may yet round the value.
 _SPARE_LEVEL = 0.25
+UNSIGNED_OFFSET = 128
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,16 @@ class Scale:
         least = (self.format.low - self.zero_point) * self.step
         greatest = (self.format.high - self.zero_point) * self.step
         return least, greatest
+
+    @property
+    def as_stored(self) -> "Scale":
+        """The same scale, for the levels as a file holds them."""
+        if not self.format.is_stored_unsigned:
+            return self
+        low = self.format.low + UNSIGNED_OFFSET
+        high = self.format.high + UNSIGNED_OFFSET
+        unsigned = replace(self.format, dtype="uint8", low=low, high=high, is_stored_unsigned=False)
+        return replace(self, format=unsigned, zero_point=np.asarray(self.zero_point + UNSIGNED_OFFSET))
 
     def in_levels(self, values: Array) -> Array:
         """The values as levels, before rounding."""

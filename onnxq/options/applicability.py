@@ -20,7 +20,7 @@ UNREAD_BY_SENSITIVITY = ("refresh_weight_scales", "all_tensors", "remainder", "m
 """These get a warning from `sensitivity` in any format."""
 _SAVED_RANGES = "saved scales or statistics leave refinement only the weights and biases"
 _RANGE_OPTIONS = ("method", "percentile", "kl_variant", "global_scale")
-_WEIGHT_OPTIONS = ("weight_bits", "per_tensor_weights", "weight_scale", "full_range_weights", "block_size")
+_WEIGHT_OPTIONS = ("weight_bits", "per_tensor_weights", "weight_scale", "full_range_weights", "prefer", "block_size")
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,12 @@ BEFORE_PLANNING = (
         lambda _, settings: _is_tensorrt(settings),
         "the target {target} always gets the full range",
         instead=False,
+    ),
+    Rule(
+        ["prefer"],
+        lambda _, settings: _is_tensorrt(settings),
+        "the target {target} always gets per-token scales and weights of the full range",
+        instead="speed",
     ),
     Rule(
         ["max_batch"],

@@ -62,6 +62,7 @@ class Recipe:
     all_tensors: bool | None = None
     asymmetric: bool | None = None
     full_range_weights: bool | None = None
+    prefer: str | None = None
     max_batch: int | None = None
     weight_bits: int | None = None
     activation_bits: int | None = None

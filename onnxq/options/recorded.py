@@ -26,6 +26,7 @@ _INHERITED = (
     "per_tensor_weights",
     "weight_bits",
     "full_range_weights",
+    "prefer",
     "output_mask",
     "judge_output",
 )

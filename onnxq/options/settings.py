@@ -50,6 +50,8 @@ class Settings:
     asymmetric: bool = False
     full_range_weights: bool = False
     """For the onnxruntime target, on a CPU whose integer products cannot saturate."""
+    prefer: str = "speed"
+    """For the onnxruntime target. "accuracy" gives products per-token scales and unsigned weights of the full range."""
     max_batch: int | None = None
     """The largest batch in the shapes that TensorRT builds for."""
     weight_bits: int = 8
@@ -83,7 +85,8 @@ class Settings:
     def has_per_token_scales(self, model: "Model") -> bool:
         """Whether the formats and the target allow them in this model."""
         has_format = any(layer_format.has_per_token_scales for layer_format in self.formats)
-        return has_format and target_named(self.target).affords_per_token_scales(model)
+        is_affordable = self.prefer == "accuracy" or target_named(self.target).affords_per_token_scales(model)
+        return has_format and is_affordable
 
     def to_json(self) -> dict[str, Any]:
         """As plain data, as the scale table and a written recipe hold them."""

@@ -16,6 +16,7 @@ METHODS = ("auto", "kl", "percentile", "mse", "max", "global")
 KL_VARIANTS = ("tensorrt", "tvm")
 REFINEMENTS = ("best", "full", "fast", "none")
 WEIGHT_SCALES = ("max", "mse", "power2")
+PREFERENCES = ("speed", "accuracy")
 NAME_LISTS = ("exclude", "include", "exclude_op", "quantize_tensor", "judge_output")
 _LARGEST_RANGE = 1e30
 # `Recipe` checks the lists as it reads them, and `Settings` the two that depend on the target.
@@ -96,6 +97,7 @@ _CHECKS: dict[str, Callable[[str, Any], None]] = {
     "kl_variant": partial(require_choice, choices=KL_VARIANTS),
     "refine": partial(require_choice, choices=REFINEMENTS),
     "weight_scale": partial(require_choice, choices=WEIGHT_SCALES),
+    "prefer": partial(require_choice, choices=PREFERENCES),
     "block_size": _check(lambda value: type(value) is int and value in BLOCK_SIZES, f"one of {quoted(BLOCK_SIZES)}"),
     "percentile": _check(
         lambda value: is_number(value) and 50 <= value <= 100, "a number from 50 to 100, such as 99.99"

@@ -83,7 +83,7 @@ def quantize_folder(folder: FolderModels, request: Request) -> FolderOutcome:
 def _quantize_together(folder: FolderModels, request: Request) -> FolderOutcome:
     assert folder.encoder is not None
     runtime = request.executor.runtime
-    encoder_recipe, decoder_recipe = _recipe_of_each(folder.models, request.recipe)
+    encoder_recipe, decoder_recipe = _recipe_of_each(folder.models, _with_preference(request.recipe, folder.encoder))
     given_dims = request.dim or getattr(request.data or request.eval_data, "dim", None)
     encoder_dims, decoder_dims = dims_of_each(folder.models, given_dims)
     split = _split_samples(folder, request)
@@ -117,6 +117,14 @@ def _quantize_together(folder: FolderModels, request: Request) -> FolderOutcome:
     files = [path for samples in split.samples for path in samples.files]
     details = partial(ReportDetails, [*encoder.table.rows, *decoder.table.rows])
     return FolderOutcome(replace(decoder, summary=summary, details=details, files_read=folder.files + files), models)
+
+
+def _with_preference(recipe: Recipe, encoder: Model) -> Recipe:
+    """A text from a text has many near ties, each of which changes the words after it. A transcript has few."""
+    settings = Settings(**given_options(recipe))
+    is_cpu_int8 = not target_named(settings.target).is_tensorrt and settings.format == "int8"
+    reads_tokens = all(tensor.dtype is not None and tensor.dtype.kind in "biu" for tensor in encoder.graph.inputs)
+    return replace(recipe, prefer="accuracy") if recipe.prefer is None and is_cpu_int8 and reads_tokens else recipe
 
 
 def _recipe_of_each(models: Sequence[Model], recipe: Recipe) -> list[Recipe]:

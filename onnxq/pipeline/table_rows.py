@@ -7,7 +7,8 @@ import numpy as np
 from onnxq.errors import Error
 from onnxq.graph.ir import Model
 from onnxq.graph.layers import Layer, inner_axis
-from onnxq.numerics.scale import Scale
+from onnxq.numerics.integer_format import INT8, symmetric_integers
+from onnxq.numerics.scale import UNSIGNED_OFFSET, Scale
 from onnxq.options.recorded import is_symmetric, weight_rows
 from onnxq.options.settings import Settings
 from onnxq.passes.plan import Plan
@@ -100,12 +101,28 @@ def _fits(scale: Scale, shape: list[int]) -> bool:
 
 def _within_target(scale: Scale, layer: Layer, settings: Settings) -> Scale:
     """The scale with only the levels that the target gives such a weight. A row holds its width, but not these."""
-    stored = scale.format
-    options = WeightOptions(stored.bits, stored.asymmetric, per_tensor=True, full_range=settings.full_range_weights)
+    options = WeightOptions(
+        scale.format.bits,
+        scale.format.asymmetric,
+        per_tensor=True,
+        full_range=settings.full_range_weights,
+        prefers_accuracy=settings.prefer == "accuracy",
+    )
     allowed = target_named(settings.target).formats["int8"].weight_spec(layer, options).format
+    if allowed.is_stored_unsigned and scale.format.dtype == "uint8":
+        return _signed(scale)
+    stored = scale.format
     if stored.dtype != allowed.dtype or scale.granularity.block:
         return scale
-    return replace(scale, format=replace(stored, low=max(stored.low, allowed.low), high=min(stored.high, allowed.high)))
+    within = replace(allowed, low=max(stored.low, allowed.low), high=min(stored.high, allowed.high))
+    return replace(scale, format=replace(within, asymmetric=stored.asymmetric))
+
+
+def _signed(scale: Scale) -> Scale:
+    """A scale of uint8 levels, for the int8 ones that are stored as those."""
+    zero_point = scale.zero_point - UNSIGNED_OFFSET
+    levels = replace(INT8, asymmetric=True) if zero_point.any() else symmetric_integers(8)
+    return replace(scale, format=replace(levels, is_stored_unsigned=True), zero_point=np.asarray(zero_point))
 
 
 def _require_runnable(row: TableRow, settings: Settings, label: str) -> None:

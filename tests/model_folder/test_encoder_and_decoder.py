@@ -75,7 +75,7 @@ def test_the_score_is_that_of_generation_with_no_cache(source, quantized):
 
 def test_shared_weights_are_smoothed_and_stored_once(quantized):
     stored = [x for x in constants(onnx.load(quantized / FILES["merged"])).values() if x.size >= WIDTH**2]
-    assert Counter((x.dtype.name, x.size) for x in stored) == {("int8", WIDTH**2): 3, ("int8", VOCABULARY * WIDTH): 1}
+    assert Counter((x.dtype.name, x.size) for x in stored) == {("uint8", WIDTH**2): 3, ("uint8", VOCABULARY * WIDTH): 1}
     rewrites = json.loads((quantized / "decoder_model_merged.scales.json").read_text())["rewrites"]
     factors = {rewrite["consumers"][0]: rewrite["factors"] for rewrite in rewrites}
     assert factors["own"] == factors["later_own"]
@@ -134,6 +134,14 @@ def test_a_damaged_decoder_is_no_variant(tmp_path):
 
 def test_forms_of_one_decoder_compare_as_equal(source, tmp_path):
     assert onnxq.compare(source, save_export(tmp_path / "split", ("first", "later")), UNSEEN[:3]).task.score == 100
+
+
+@pytest.mark.parametrize(
+    ("options", "preferred"), [({}, "accuracy"), ({"prefer": "speed"}, "speed"), ({"format": "int4"}, "speed")]
+)
+def test_a_text_from_a_text_prefers_accuracy_unless_told_otherwise(source, options, preferred):
+    result = onnxq.quantize(source, SEEN, recipe=onnxq.Recipe(target="onnxruntime", refine="none", **options))
+    assert {table["recipe"]["prefer"] for table in result.tables.values()} == {preferred}
 
 
 def test_a_pattern_applies_to_the_model_that_has_it(source):

@@ -9,8 +9,19 @@ import onnxq
 from onnxq.data.batch import Batch
 from onnxq.graph.load import load
 from onnxq.speed.batches import decoding_steps_among
-from tests.helpers import error_db, float_layers, inner_values, named, ops, optimized_ops, quantize, rows, run
-from tests.nets import F32, Net, mobile_block, normal
+from tests.helpers import (
+    constants,
+    error_db,
+    float_layers,
+    inner_values,
+    named,
+    ops,
+    optimized_ops,
+    quantize,
+    rows,
+    run,
+)
+from tests.nets import F32, Net, feed_forward, mobile_block, normal, uneven_tokens
 
 CPU = {"target": "onnxruntime", "max_float": 0}
 SEEN, UNSEEN = normal(32, 12, 32), normal(8, 12, 32, seed=2)
@@ -55,6 +66,42 @@ def test_a_tensor_whose_shape_is_read_keeps_its_tokens():
     first_token, shape = run(quantize(source, SEEN, method="max", **CPU).model, UNSEEN)
     assert shape.tolist() == [8, 12, 32]
     np.testing.assert_allclose(first_token, run(source, UNSEEN)[0], atol=1)
+
+
+def products():
+    net = Net()
+    hidden = net.op("Gemm", net.input(["N", 32]), net.weight(64, 32), net.weight(64), transB=1)
+    return net.model(net.dense(net.op("Relu", hidden), 64, 32))
+
+
+@pytest.mark.parametrize("options", [{}, {"asymmetric": True}, {"per_tensor_weights": True}])
+def test_unsigned_weights_compute_what_full_range_ones_do_and_cannot_saturate(options, tmp_path):
+    source, seen, unseen = products(), normal(32, 32), normal(8, 32, seed=2)
+    unsigned = quantize(source, seen, method="max", prefer="accuracy", **options, **CPU)
+    signed = quantize(source, seen, method="max", full_range_weights=True, **options, **CPU)
+    stored = [values for values in constants(unsigned.model).values() if values.ndim == 2]
+    assert [values.dtype for values in stored] == [np.uint8] * 2
+    assert min(np.ptp(values) for values in stored) > 200
+    np.testing.assert_allclose(run(unsigned.model, unseen, exact=False)[0], run(signed.model, unseen)[0], atol=1e-4)
+    assert not {"Gemm", "MatMul"} & set(optimized_ops(unsigned.model, tmp_path))
+    assert onnxq.table(unsigned.model)["tensors"][1]["zero_point"] == unsigned.table["tensors"][1]["zero_point"]
+    assert {row["dtype"] for row in unsigned.table["tensors"]} == {"uint8", "int32"}
+    assert quantize(source, scales=unsigned.table).model.graph == unsigned.model.graph
+
+
+def test_preferring_accuracy_gives_per_token_scales():
+    source, seen, unseen = feed_forward(), uneven_tokens(32), uneven_tokens(8, seed=2)
+    fast, accurate = (quantize(source, seen, prefer=prefer, **CPU) for prefer in ("speed", "accuracy"))
+    kinds = [{rewrite["kind"] for rewrite in result.table["rewrites"]} for result in (fast, accurate)]
+    assert ["per-token" in found for found in kinds] == [False, True]
+    assert error_db(source, accurate, unseen) > error_db(source, fast, unseen) + 3
+
+
+def test_a_frozen_table_keeps_its_preference():
+    fast = quantize(products(), normal(32, 32), **CPU)
+    again = quantize(products(), normal(32, 32), scales=fast.table, prefer="accuracy")
+    assert any("--prefer accuracy" in warning for warning in again.summary.warnings)
+    assert max(np.abs(values).max() for values in constants(again.model).values() if values.dtype == np.int8) == 64
 
 
 def test_a_shift_that_is_added_back_to_its_own_input_stays():

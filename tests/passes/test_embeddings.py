@@ -58,6 +58,18 @@ def test_a_tied_table_is_stored_once(head, method, tmp_path):
     assert error_db(source, again, UNSEEN) > least_db
 
 
+@pytest.mark.parametrize("method", ["auto", "max"])
+@pytest.mark.parametrize("head", ["copied", "Gemm"])
+def test_a_table_that_is_tied_to_unsigned_levels_is_stored_once(head, method):
+    source = language_model(head)
+    result = quantize(source, SEEN, method=method, prefer="accuracy", **CPU)
+    least_db = error_db(source, quantize(source, SEEN, method=method, **CPU), UNSEEN)
+    for one in (result, quantize(source, SEEN, scales=result.table)):
+        assert large_constants(one.model) == ["uint8"]
+        assert error_db(source, one, UNSEEN) > least_db
+    assert error_db(source, onnxq.strip(result.model), UNSEEN) > least_db
+
+
 def test_a_weight_that_differs_in_one_row_is_not_tied():
     assert large_constants(quantize(language_model("nearly"), SEEN, method="max", **CPU).model) == ["int8", "int8"]
 

@@ -14,6 +14,7 @@ from onnx import TensorProto
 from onnxq.graph.ir import FLOAT32, Constant, Model, Node, Tensor
 from onnxq.graph.layers import inner_axis
 from onnxq.numerics.arrays import Array
+from onnxq.numerics.scale import UNSIGNED_OFFSET
 from onnxq.passes.emit.writer import Writer
 from onnxq.passes.plan import Plan
 from onnxq.passes.solve import QuantizedWeight, Solution
@@ -77,13 +78,15 @@ def _rewrite_lookup(model: Model, lookup: Node, table: _StoredTable, factors: Ar
     ids = lookup.inputs[1]
     result = lookup.outputs[0]
 
-    def add(op: str, *operands: Tensor, **attrs: object) -> Tensor:
+    def add(op: str, *operands: Tensor | Array, **attrs: object) -> Tensor:
         output = model.variable(f"{result.name}_{op.lower()}", FLOAT32)
         return model.add(lookup.graph, op, operands, output, **attrs)
 
     lookup.set_input(0, table.levels)
     lookup.outputs[0] = model.variable(f"{result.name}_quantized", table.levels.dtype, result.shape)
     rows = add("Cast", lookup.outputs[0], to=TensorProto.FLOAT)
+    if table.levels.dtype == np.uint8:  # those of a tied layer
+        rows = add("Sub", rows, np.array(UNSIGNED_OFFSET, np.float32))
     steps = add("Gather", table.steps, ids)
     if factors is None or (factors == 1).all():
         model.add(lookup.graph, "Mul", [rows, steps], result)

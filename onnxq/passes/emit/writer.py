@@ -16,7 +16,7 @@ import numpy as np
 from onnxq.graph.ir import FLOAT32, Graph, Model, Node, Tensor
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.number_format import NumberFormat
-from onnxq.numerics.scale import Scale
+from onnxq.numerics.scale import UNSIGNED_OFFSET, Scale
 from onnxq.passes.solve import QuantizedWeight
 from onnxq.storage.table import TableRow, numbers
 
@@ -150,7 +150,7 @@ def _table_row(tensor: Tensor, quantization: Scale | QuantizedWeight) -> TableRo
     name = tensor.origin or tensor.name
     if isinstance(quantization, Scale):
         return TableRow.of(name, "activation", quantization)
-    row = TableRow.of(name, "weight", quantization.scale, list(tensor.values.shape))
+    row = TableRow.of(name, "weight", quantization.scale.as_stored, list(tensor.values.shape))
     if quantization.factors is not None:
         row = replace(row, factors=numbers(quantization.factors))
     return row
@@ -158,6 +158,8 @@ def _table_row(tensor: Tensor, quantization: Scale | QuantizedWeight) -> TableRo
 
 def _as_stored(levels: Array, number_format: NumberFormat) -> Array:
     """The levels in the type that the file holds. numpy has INT8, and ml_dtypes has INT4 and FP8."""
+    if number_format.is_stored_unsigned:
+        return (levels.astype(np.int16) + UNSIGNED_OFFSET).astype(np.uint8)
     dtype = getattr(ml_dtypes, number_format.dtype, number_format.dtype)
     return levels.astype(dtype, copy=False)
 

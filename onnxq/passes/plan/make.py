@@ -66,6 +66,7 @@ def _weight_specs(
             asymmetric=settings.asymmetric,
             per_tensor=settings.per_tensor_weights,
             full_range=settings.full_range_weights,
+            prefers_accuracy=settings.prefer == "accuracy",
             block_size=settings.block_size,
         )
         specs[layer.node.name] = formats[layer.node].weight_spec(layer, options)

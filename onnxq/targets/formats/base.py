@@ -26,6 +26,7 @@ class WeightOptions:
     asymmetric: bool = False
     per_tensor: bool = False
     full_range: bool = False
+    prefers_accuracy: bool = False
     block_size: int = 64
 
 

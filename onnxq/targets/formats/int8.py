@@ -17,7 +17,7 @@ from onnxq.targets.formats.tensor_cores import TensorCoreFormat
 INT8_OPTIONS: Options = dict.fromkeys(
     """method percentile kl_variant global_scale refine static_scales max_float remainder weights weight_scale
     per_tensor_weights refresh_weight_scales include quantize_tensor all_tensors asymmetric full_range_weights
-    weight_bits activation_bits amax""".split()  # noqa: SIM905
+    prefer weight_bits activation_bits amax""".split()  # noqa: SIM905
 )
 _HEAD_SIZES = (16, 32, 64)
 _LONGEST = 512

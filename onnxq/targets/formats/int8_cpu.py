@@ -39,14 +39,16 @@ class Int8ForCpu(LayerFormat):
 
     def weight_spec(self, layer: Layer, options: WeightOptions) -> OperandSpec:
         integers = symmetric_integers(options.bits)
-        largest_magnitude = integers.high + 1 if options.full_range else _LARGEST_WEIGHT
+        is_unsigned = _wants_unsigned(layer, options) and integers.high > _LARGEST_WEIGHT
+        largest_magnitude = integers.high + 1 if options.full_range or is_unsigned else _LARGEST_WEIGHT
         # onnxruntime's integer Conv, which int8 weights fuse into, takes one zero point for all filters.
         shares_zero_point = options.bits > PACKED_BITS and layer.node.op == "Conv" and not options.per_tensor
         asymmetric = options.asymmetric and not shares_zero_point
         high = min(integers.high, largest_magnitude)
         low = -min(high + 1, largest_magnitude) if asymmetric else -high
         axis = None if options.per_tensor else self.weight_axis(layer, layer.weight.ndim)
-        return OperandSpec(replace(integers, low=low, high=high, asymmetric=asymmetric), Granularity(axis))
+        levels = replace(integers, low=low, high=high, asymmetric=asymmetric, is_stored_unsigned=is_unsigned)
+        return OperandSpec(levels, Granularity(axis))
 
     def weight_axis(self, layer: Layer, rank: int) -> int | None:
         """The output axis, except for a stack of matrices, for which the fused MatMul takes only one scale."""
@@ -92,6 +94,11 @@ class Int8ForCpu(LayerFormat):
                 if reader.kind != "QuantizeLinear" and allowed(reader, index):
                     sites[reader, index] = None
         return sites
+
+
+def _wants_unsigned(layer: Layer, options: WeightOptions) -> bool:
+    """A product's u8 x u8 kernel is slower than its u8 x s8 one, but saturates on no CPU."""
+    return options.prefers_accuracy and not options.full_range and layer.node.op in ("Gemm", "MatMul")
 
 
 def _integer_paths_to(layer_nodes: set[Node], nodes: Sequence[Node]) -> set[Node]:
