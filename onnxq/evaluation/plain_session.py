@@ -15,9 +15,12 @@ from onnxq.evaluation.output_sums import TensorSums
 from onnxq.evaluation.reference import ReferenceRun
 from onnxq.graph.ir import Model
 from onnxq.graph.quantizers import model_encodings
+from onnxq.graph.shapes import infer_shapes
+from onnxq.graph.spill import is_huge_model
 from onnxq.numerics.arrays import Array, as_array
+from onnxq.passes.prepare.widen import widen_half_precision
 from onnxq.runtime.ort_backends import PlainBackend, Runtime
-from onnxq.runtime.ort_setup import EXACT_OPTION
+from onnxq.runtime.ort_setup import CPU, EXACT_OPTION
 from onnxq.runtime.runner import Backend, run_batches
 from onnxq.storage.metadata import read_metadata
 
@@ -59,10 +62,20 @@ def _problem(finished: Model, runs: Sequence[ReferenceRun], runtime: Runtime) ->
         return f"fails on this model: {failure}"
     if not plain:
         return None
-    exact = list(_outputs(runtime, finished, batches[: len(plain)]))
+    exact = list(_outputs(runtime, _as_computed(finished, runtime), batches[: len(plain)]))
     wanted = [_as_arrays(run.outputs) for run in runs[: len(plain)]]
     loss = _systematic_loss(wanted, exact, plain)
     return None if loss is None else f"is less accurate than reported on this machine: {loss}"
+
+
+def _as_computed(finished: Model, runtime: Runtime) -> Model:
+    """On a CPU, an exact session of an FP16 graph holds each weight in both precisions. A huge one is widened first."""
+    if runtime.provider != CPU or not is_huge_model(finished):
+        return finished
+    widened = finished.copy()
+    infer_shapes(widened)
+    widen_half_precision(widened)
+    return widened
 
 
 def _advice(finished: Model) -> str:

@@ -6,6 +6,7 @@ A run holds the source, its rewritten form and a session at once. Only the sessi
 import mmap
 import sys
 import tempfile
+from collections.abc import Sequence
 from weakref import WeakSet
 
 import numpy as np
@@ -23,24 +24,32 @@ _mapped: "WeakSet[mmap.mmap]" = WeakSet()
 
 
 def spill_weights(model: Model) -> None:
-    """Move the large float32 and int8 constants that are still in memory to a file with no name."""
+    """Move the large constants that are still in memory to a file with no name."""
     constants = [tensor for tensor in model.tensors().values() if isinstance(tensor, Constant)]
-    weights = [tensor for tensor in constants if _is_large_and_in_memory(tensor.values)]
-    if sum(tensor.values.nbytes for tensor in weights) < LEAST_SPILLED_BYTES:
-        return
+    for tensor, values in zip(constants, spilled([tensor.values for tensor in constants]), strict=True):
+        tensor.values = values
+
+
+def spilled(arrays: Sequence[Array]) -> list[Array]:
+    """The same values. If the large weights and levels among them take much memory, those now lie in a file."""
+    result = list(arrays)
+    large = [index for index, values in enumerate(arrays) if _is_large_and_in_memory(values)]
+    if sum(arrays[index].nbytes for index in large) < LEAST_SPILLED_BYTES:
+        return result
     offsets = []
     with temporary_space("weights"), tempfile.TemporaryFile() as file:
-        for tensor in weights:
+        for index in large:
             offsets.append(file.tell())
-            file.write(np.ascontiguousarray(tensor.values).data)
+            file.write(np.ascontiguousarray(arrays[index]).view(np.uint8).data)
             file.write(bytes(-file.tell() % _ALIGNMENT))
         file.flush()
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     note_mapped(content)
-    for tensor, offset in zip(weights, offsets, strict=True):
-        values = tensor.values
-        tensor.values = np.frombuffer(content, values.dtype, values.size, offset).reshape(values.shape)
+    for index, offset in zip(large, offsets, strict=True):
+        values = arrays[index]
+        result[index] = np.frombuffer(content, values.dtype, values.size, offset).reshape(values.shape)
     release_mapped()  # the weights that these were made from
+    return result
 
 
 def is_huge_model(model: Model) -> bool:
@@ -66,4 +75,5 @@ def _is_large_and_in_memory(values: Array) -> bool:
     while isinstance(owner, np.ndarray) and owner.base is not None:
         owner = owner.base
     is_mapped = isinstance(owner, memoryview) and isinstance(owner.obj, mmap.mmap)
-    return values.dtype in (FLOAT32, np.int8) and values.nbytes >= _LEAST_WEIGHT_BYTES and not is_mapped
+    is_weight = values.dtype == FLOAT32 or values.itemsize == 1
+    return is_weight and values.nbytes >= _LEAST_WEIGHT_BYTES and not is_mapped

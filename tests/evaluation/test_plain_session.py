@@ -9,10 +9,12 @@ import pytest
 
 import onnxq
 from onnxq.data.batch import Batch
+from onnxq.evaluation import plain_session
 from onnxq.evaluation.criteria import Criteria
 from onnxq.evaluation.plain_session import plain_session_warnings
 from onnxq.evaluation.reference import Reference
 from onnxq.graph.load import load
+from onnxq.passes.overflow import has_half
 from onnxq.runtime.ort_backends import Runtime
 from onnxq.runtime.ort_session import Session
 from tests.helpers import error_db, ops, optimized_ops, quantize, run, sqnr
@@ -234,6 +236,17 @@ def test_no_output_of_the_plain_session_is_kept_while_the_exact_one_loads(monkey
     assert warnings_of(source, model) == []
     assert alive[-1]
     assert not any(alive[-1])
+
+
+def test_a_huge_fp16_model_gets_the_same_warnings(monkeypatch):
+    source = cnn()
+    data = normal(16, *[dim.dim_value for dim in source.graph.input[0].type.tensor_type.shape.dim[1:]])
+    model = quantize(source, data, method="max").model
+    assert onnx.TensorProto.FLOAT16 in {tensor.data_type for tensor in model.graph.initializer}
+    usual = warnings_of(source, model, data)
+    monkeypatch.setattr(plain_session, "is_huge_model", lambda _: True)
+    assert warnings_of(source, model, data) == usual
+    assert not has_half(plain_session._as_computed(load(model), Runtime()))
 
 
 def test_with_no_samples_it_only_loads_the_model():

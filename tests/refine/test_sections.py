@@ -7,6 +7,7 @@ import pytest
 
 import onnxq
 from onnxq.graph import spill
+from onnxq.passes import emit
 from onnxq.refine import refinement
 from onnxq.refine.measuring import cuts
 from onnxq.refine.rewrites import applying
@@ -97,6 +98,19 @@ def test_spilled_weights_give_the_same_file_and_leave_none_behind(monkeypatch, t
     assert quantize(model, data).model == in_memory.model
     assert mapped
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("layer_format", ["int8", "int4", "fp8"])
+def test_a_huge_model_spills_its_levels_and_gives_the_same_file(monkeypatch, layer_format):
+    model, data = residual_stack(2, 256), normal(32, 8, 256)
+    usual = quantize(model, data, format=layer_format)
+    spilled = []
+    monkeypatch.setattr(spill, "LEAST_SPILLED_BYTES", 1)
+    monkeypatch.setattr(emit, "is_huge_model", lambda _: True)
+    monkeypatch.setattr(emit, "spilled", lambda arrays: spilled.extend(found := spill.spilled(arrays)) or found)
+    assert quantize(model, data, format=layer_format).model == usual.model
+    assert spilled
+    assert not any(levels.flags.writeable for levels in spilled)
 
 
 def test_a_huge_model_spills_as_it_is_rewritten_and_gives_the_same_file(monkeypatch):

@@ -10,6 +10,7 @@ from onnxq.graph.ir import Model, Node
 from onnxq.graph.layers import Layer
 from onnxq.graph.linear import add_bias
 from onnxq.graph.single_tokens import skip_unread_tokens
+from onnxq.graph.spill import is_huge_model, spill_weights, spilled
 from onnxq.numerics.arrays import Array
 from onnxq.numerics.integer_format import INT32_BIAS
 from onnxq.numerics.scale import Granularity, Scale
@@ -27,6 +28,9 @@ from onnxq.targets import target_named
 
 def emit(prepared: Model, plan: Plan, solution: Solution, settings: Settings) -> tuple[Model, list[TableRow]]:
     """A quantized copy of the model, and a row of the scale table for each quantizer that was added."""
+    is_huge = is_huge_model(prepared)
+    if is_huge:
+        _spill_levels(solution)
     model = prepared.copy()
     if target_named(settings.target).runs_node_by_node:
         skip_unread_tokens(model)
@@ -58,7 +62,16 @@ def emit(prepared: Model, plan: Plan, solution: Solution, settings: Settings) ->
     write_embeddings(model, plan, solution, writer)
     record_corrections(model, corrections)
     model.tidy()
+    if is_huge:
+        spill_weights(model)
     return model, _in_graph_order(writer.rows(), list(nodes))
+
+
+def _spill_levels(solution: Solution) -> None:
+    """Several solutions are alive at once, beside a session that holds every weight as FP32."""
+    weights = list({id(weight): weight for weight in solution.weights.values()}.values())
+    for weight, levels in zip(weights, spilled([weight.levels for weight in weights]), strict=True):
+        weight.levels = levels
 
 
 def store_as_pair(model: Model, dequantizer: Node, values: Array) -> None:

@@ -7,12 +7,13 @@ from onnxq.numerics.arrays import Array
 from onnxq.numerics.scale import Scale
 
 
-@dataclass(frozen=True)
+@dataclass
 class QuantizedWeight:
     """A weight's levels and their scales."""
 
     scale: Scale
     levels: Array
+    """Their values never change, but a huge model's move to a file."""
     is_nearest: bool = True
     """Whether each value was rounded to its nearest level. Adaptive rounding picks others, so that errors cancel."""
     factors: Array | None = None
