@@ -14,6 +14,7 @@ SMALLEST_SCALE = 1e-18
 # How far past the last level a value still counts as covered. Well under a half, as FP16 may yet round the value.
 _SPARE_LEVEL = 0.25
 UNSIGNED_OFFSET = 128
+"""How much higher a level is in uint8 than the same one in int8."""
 
 
 @dataclass(frozen=True)

@@ -101,17 +101,17 @@ def _fits(scale: Scale, shape: list[int]) -> bool:
 
 def _within_target(scale: Scale, layer: Layer, settings: Settings) -> Scale:
     """The scale with only the levels that the target gives such a weight. A row holds its width, but not these."""
+    stored = scale.format
     options = WeightOptions(
-        scale.format.bits,
-        scale.format.asymmetric,
+        stored.bits,
+        stored.asymmetric,
         per_tensor=True,
         full_range=settings.full_range_weights,
         prefers_accuracy=settings.prefer == "accuracy",
     )
     allowed = target_named(settings.target).formats["int8"].weight_spec(layer, options).format
-    if allowed.is_stored_unsigned and scale.format.dtype == "uint8":
+    if allowed.is_stored_unsigned and stored.dtype == "uint8":
         return _signed(scale)
-    stored = scale.format
     if stored.dtype != allowed.dtype or scale.granularity.block:
         return scale
     within = replace(allowed, low=max(stored.low, allowed.low), high=min(stored.high, allowed.high))

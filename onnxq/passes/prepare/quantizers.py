@@ -20,10 +20,9 @@ from onnx import helper
 from onnxq.graph.ir import Constant, Model, Node, Tensor, redirect
 from onnxq.graph.layers import QUANTIZER_OPS
 from onnxq.graph.quantizers import dequantized_weight, quantizer_of, unquantized
+from onnxq.numerics.scale import UNSIGNED_OFFSET
 from onnxq.passes.emit import store_as_pair
 from onnxq.targets.base import Target
-
-_UINT8_MIDDLE = 128
 
 
 def normalize_quantizers(model: Model, target: Target, weights: str | None) -> None:
@@ -116,7 +115,7 @@ def _make_signed(model: Model, dequantizer: Node) -> None:
         return
     levels = dequantizer.inputs[0]
     if isinstance(levels, Constant):
-        signed = (levels.values ^ _UINT8_MIDDLE).view(np.int8)  # flipping the top bit subtracts 128
+        signed = (levels.values ^ UNSIGNED_OFFSET).view(np.int8)  # flipping the top bit subtracts 128
         model.set_constant(dequantizer, 0, signed)
         changed = [dequantizer]
     elif levels.producer is not None and not levels.is_output:
@@ -132,4 +131,4 @@ def _make_signed(model: Model, dequantizer: Node) -> None:
 
 def _is_centred_uint8(node: Node) -> bool:
     zero_point = node.constant(2)
-    return zero_point is not None and zero_point.dtype == np.uint8 and bool((zero_point == _UINT8_MIDDLE).all())
+    return zero_point is not None and zero_point.dtype == np.uint8 and bool((zero_point == UNSIGNED_OFFSET).all())
